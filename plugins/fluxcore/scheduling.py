@@ -1,0 +1,108 @@
+"""What `sched-rverify` writes under `R.scheduling`: all that a job holds and `R_lite` cannot say.
+
+    "scheduling": {"writer": "rverify", "rverify": {
+        "version": 1,
+        "type": "pc2", "affinity": "sector-7", "resource": "nvidia.com/gpu", "max_hca_per_gpu": "closest",
+        "hosts": {"node3": [{
+            "gpus": [{"id": 2, "sessions": 1, "max_sessions": 18, "memory": 6442450944, "nics": ["mlx5_1"]}],
+            "resources": {"scratch": 483183820800}}]}}}
+
+Flux rejects a GPU that is in two jobs' `R_lite`, so a shared GPU (one with `sessions`) stands only here. A whole GPU
+stands in both. Keys without a value are left out, and so is the whole record when a job holds only cores.
+
+Nesting renumbers ranks but keeps their order, so nodes are keyed by hostname. A host can run several brokers: its list
+has one entry for each time that it appears in the job's nodelist, in that order. GPU ids are those of the instance's R.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rverify.base.errors import InputError
+
+VERSION = 1
+KEY = "rverify"
+
+# Where a nested instance keeps the record of the job that it runs in. The instance's own R must not carry it:
+# Fluxion refuses a foreign `scheduling` key, and sched-simple would copy it into every job.
+PARENT_SHARE_KVS_KEY = "rverify.parent-share"
+
+
+class GpuShare(NamedTuple):
+    """A job's part of one GPU. `sessions` is None when the job has all of it."""
+
+    id: int
+    sessions: int | None = None
+    max_sessions: int | None = None
+    memory: int | None = None
+    nics: tuple[str, ...] = ()
+
+
+class NodeShare(NamedTuple):
+    """A job's GPUs and counted resources on one broker rank."""
+
+    host: str
+    gpus: tuple[GpuShare, ...] = ()
+    resources: Mapping[str, int] = {}
+
+
+class JobShare(NamedTuple):
+    """The whole record. `nodes` is in the order of the job's nodelist."""
+
+    nodes: tuple[NodeShare, ...]
+    type: str | None = None
+    affinity: str | None = None
+    resource: str | None = None
+    max_hca_per_gpu: str | int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The value of `R.scheduling.rverify`."""
+        hosts: dict[str, list[dict[str, Any]]] = {}
+        for node in self.nodes:
+            gpus = [_without_blanks({**gpu._asdict(), "nics": list(gpu.nics)}) for gpu in node.gpus]
+            hosts.setdefault(node.host, []).append(_without_blanks({"gpus": gpus, "resources": dict(node.resources)}))
+        labels = {name: getattr(self, name) for name in _LABELS}
+        return {"version": VERSION, **_without_blanks(labels), "hosts": hosts}
+
+    @classmethod
+    def from_dict(cls, record: Any, nodelist: Iterable[str]) -> JobShare:
+        """Read the value of `R.scheduling.rverify`, giving one `NodeShare` for each host in `nodelist`."""
+        try:
+            if record["version"] > VERSION:
+                raise InputError(
+                    f"version {record['version']} is newer than this rverify reads ({VERSION}); upgrade rverify",
+                    source=_SOURCE,
+                )
+            nodes = tuple(_read_nodes(record["hosts"], nodelist))
+            return cls(nodes, **{name: record.get(name) for name in _LABELS})
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"malformed record ({error!r})", source=_SOURCE) from error
+
+
+_LABELS = JobShare._fields[1:]
+_SOURCE = f"R.scheduling.{KEY}"
+
+
+def read_share(scheduling: Any, nodelist: Iterable[str]) -> JobShare | None:
+    """The record in the `scheduling` value of a job's R, or None when it has none."""
+    if not isinstance(scheduling, Mapping) or KEY not in scheduling:
+        return None
+    return JobShare.from_dict(scheduling[KEY], nodelist)
+
+
+def _read_nodes(hosts: Mapping[str, list[Any]], nodelist: Iterable[str]) -> Iterator[NodeShare]:
+    remaining = {host: iter(entries) for host, entries in hosts.items()}
+    for host in nodelist:
+        entry: Any = next(remaining[host], {}) if host in remaining else {}
+        resources = {name: int(amount) for name, amount in entry.get("resources", {}).items()}
+        yield NodeShare(host, tuple(map(_read_gpu, entry.get("gpus", ()))), resources)
+
+
+def _read_gpu(entry: Mapping[str, Any]) -> GpuShare:
+    counts = {name: int(entry[name]) for name in ("sessions", "max_sessions", "memory") if name in entry}
+    return GpuShare(int(entry["id"]), nics=tuple(entry.get("nics", ())), **counts)
+
+
+def _without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value or value == 0}
