@@ -1,0 +1,1 @@
+"""From GPUs and NICs to the environment that selects them, and back."""
