@@ -1,0 +1,1 @@
+"""Adapters for resource managers, and the files that those managers load."""

@@ -1,0 +1,1 @@
+"""The Slurm hooks and configuration tools."""

@@ -1,0 +1,1 @@
+"""Flux's resource formats: idsets, hostlists, R, jobspecs and constraints."""

@@ -1,0 +1,212 @@
+"""Sets of non-negative integers, written as in Flux RFC 22.
+
+    >>> IdSet.parse("0-3,8") - IdSet([2])
+    IdSet.parse('0-1,3,8')
+
+Ids are kept as ranges, so `0-9999999` costs what `0-1` does.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain
+
+from rverify.base.errors import InputError
+from rverify.base.limits import MAX_ID
+from rverify.base.text import quoted
+
+Span = tuple[int, int]  # first and last, both included
+
+_SPAN = re.compile(r"([0-9]+)(?:-([0-9]+))?")
+
+
+class IdSet:
+    """An immutable set of ids that iterates in ascending order."""
+
+    __slots__ = ("_spans",)
+
+    def __init__(self, ids: Iterable[int] = ()) -> None:
+        self._spans: tuple[Span, ...]
+        if isinstance(ids, IdSet):
+            self._spans = ids._spans
+        elif isinstance(ids, range) and ids.step == 1:
+            self._spans = _merged([(ids[0], ids[-1])] if ids else [])
+        else:
+            self._spans = _merged((member, member) for member in ids)
+
+    @classmethod
+    def from_spans(cls, spans: Iterable[Span]) -> IdSet:
+        """From (first, last) pairs, which may overlap and come in any order."""
+        idset = cls.__new__(cls)
+        idset._spans = _merged(spans)
+        return idset
+
+    @classmethod
+    def from_mask(cls, mask: int) -> IdSet:
+        """The positions of an integer's set bits."""
+        return cls.from_spans((run.start(), run.end() - 1) for run in re.finditer("1+", bin(mask)[:1:-1]))
+
+    @classmethod
+    def parse(cls, text: str, maximum: int = MAX_ID) -> IdSet:
+        """From strict RFC 22 text: ascending, with no leading zeros or spaces."""
+        spans = []
+        previous = -1
+        for first, last, word in _read_spans(text, _without_brackets(text), maximum):
+            if word != _format_span(first, last) and word != f"{first}-{first}":
+                raise InputError(f"bad idset {quoted(text)}: {quoted(word)} has a leading zero")
+            if first <= previous:
+                raise InputError(f"bad idset {quoted(text)}: ids must ascend, but {first} follows {previous}")
+            spans.append((first, last))
+            previous = last
+        return cls.from_spans(spans)
+
+    @classmethod
+    def coerce(cls, value: object, maximum: int = MAX_ID) -> IdSet:
+        """From ids as people type them: `2`, `"3, 0-1"` or `[0, "2-3"]`, in any order."""
+        spans: list[Span] = []
+        for item in value if isinstance(value, (list, tuple, set, frozenset, range)) else [value]:
+            if isinstance(item, bool) or not isinstance(item, (int, str, IdSet)):
+                raise InputError(f"expected ids such as 0-3,8, not {quoted(item)}")
+            text = str(item)
+            # Word processors turn a hyphen into an en dash.
+            words = _without_brackets(text.strip()).replace("\u2013", "-").replace(",", " , ").split()
+            tidy = " ".join(words).replace(" -", "-").replace("- ", "-").replace(" , ", ",").replace(" ", ",")
+            spans += [(first, last) for first, last, _ in _read_spans(text, tidy, maximum)]
+        return cls.from_spans(spans)
+
+    @classmethod
+    def union(cls, idsets: Iterable[IdSet]) -> IdSet:
+        return cls.from_spans(chain.from_iterable(idset._spans for idset in idsets))
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """The ascending (first, last) pairs."""
+        return self._spans
+
+    @property
+    def mask(self) -> int:
+        """An integer with one bit set for each id."""
+        return sum((2 << last) - (1 << first) for first, last in self._spans)
+
+    @property
+    def first(self) -> int:
+        return self._spans[0][0]
+
+    @property
+    def last(self) -> int:
+        return self._spans[-1][1]
+
+    def select(self, positions: IdSet) -> IdSet:
+        """The members at these positions, counting from 0. Positions past the end select nothing."""
+        counts = self._counts_before()
+        chosen = []
+        for low, high in (positions & IdSet(range(counts[-1])))._spans:
+            for index in range(bisect_right(counts, low) - 1, bisect_right(counts, high)):
+                first, last = self._spans[index]
+                chosen.append((first + max(low - counts[index], 0), min(first + high - counts[index], last)))
+        return IdSet.from_spans(chosen)
+
+    def positions(self, members: IdSet) -> IdSet:
+        """Where these members stand, counting from 0: the inverse of `select`."""
+        counts = self._counts_before()
+        found = []
+        for low, high in (self & members)._spans:
+            index = self._span_at(low)
+            shift = counts[index] - self._spans[index][0]
+            found.append((low + shift, high + shift))
+        return IdSet.from_spans(found)
+
+    def _counts_before(self) -> list[int]:
+        return [0, *accumulate(last - first + 1 for first, last in self._spans)]
+
+    def _span_at(self, member: int) -> int:
+        """The index of the last span that starts at or before `member`."""
+        return bisect_right(self._spans, (member + 1, -1)) - 1
+
+    def __or__(self, other: IdSet) -> IdSet:
+        return IdSet.from_spans(self._spans + other._spans)
+
+    def __and__(self, other: IdSet) -> IdSet:
+        few, many = (self, other) if len(self._spans) <= len(other._spans) else (other, self)
+        common = []
+        for low, high in few._spans:
+            for first, last in many._spans[max(many._span_at(low), 0) : many._span_at(high) + 1]:
+                if last >= low:
+                    common.append((max(first, low), min(last, high)))
+        return IdSet.from_spans(common)
+
+    def __sub__(self, other: IdSet) -> IdSet:
+        if not self:
+            return self
+        common = (self & other)._spans
+        starts = [0, *(last + 1 for _, last in common)]
+        ends = [*(first - 1 for first, _ in common), self.last]
+        return self & IdSet.from_spans((start, end) for start, end in zip(starts, ends) if start <= end)
+
+    def __le__(self, other: IdSet) -> bool:
+        return self & other == self
+
+    def __ge__(self, other: IdSet) -> bool:
+        return other <= self
+
+    def __contains__(self, member: object) -> bool:
+        if not isinstance(member, int):
+            return False
+        index = self._span_at(member)
+        return index >= 0 and member <= self._spans[index][1]
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(range(first, last + 1) for first, last in self._spans)
+
+    def __len__(self) -> int:
+        return sum(last - first + 1 for first, last in self._spans)
+
+    def __bool__(self) -> bool:
+        return bool(self._spans)
+
+    def __eq__(self, other: object) -> bool:
+        return self._spans == other._spans if isinstance(other, IdSet) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._spans)
+
+    def __str__(self) -> str:
+        return ",".join(_format_span(first, last) for first, last in self._spans)
+
+    def __repr__(self) -> str:
+        return f"IdSet.parse({str(self)!r})"
+
+
+def _merged(spans: Iterable[Span]) -> tuple[Span, ...]:
+    merged: list[Span] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    if merged and merged[0][0] < 0:
+        raise InputError(f"an id cannot be negative: {merged[0][0]}")
+    return tuple(merged)
+
+
+def _format_span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def _without_brackets(text: str) -> str:
+    return text[1:-1] if text.startswith("[") and text.endswith("]") else text
+
+
+def _read_spans(text: str, body: str, maximum: int) -> Iterator[tuple[int, int, str]]:
+    for word in body.split(",") if body else ():
+        match = _SPAN.fullmatch(word)
+        if not match:
+            raise InputError(f"bad idset {quoted(text)}: expected an id or a range such as 0-3, not {quoted(word)}")
+        first, last = match[1], match[2] or match[1]
+        if len(word) > 80 or int(last) > maximum:
+            raise InputError(f"bad idset {quoted(text)}: ids go up to the limit of {maximum}")
+        if int(first) > int(last):
+            raise InputError(f"bad idset {quoted(text)}: the range {word} runs backwards")
+        yield int(first), int(last), word

@@ -1,0 +1,1 @@
+"""The nested-allocation harness and its pytest plugin."""

@@ -1,0 +1,1 @@
+"""The single-node ledger behind rverify run."""

@@ -1,0 +1,1 @@
+"""Policy, allocator, queue and simulator. Pure: no clock, environment or I/O."""

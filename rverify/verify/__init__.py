@@ -1,0 +1,1 @@
+"""Checks of an allocation, which return findings."""

@@ -1,0 +1,167 @@
+"""A node as rverify sees it: cores, GPUs and fabric NICs, and how near they are to one another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rverify.base.errors import InputError
+from rverify.rspec.idset import IdSet
+
+_FORMAT_VERSION = 1
+
+
+class Core(NamedTuple):
+    """A core. `package`, `numa` and `l3` are logical indexes, equal for cores that share one."""
+
+    id: int
+    pus: IdSet  # the operating system's CPU numbers, which restriction does not change
+    package: int | None = None
+    numa: int | None = None
+    l3: int | None = None
+
+
+class Nic(NamedTuple):
+    """A fabric device."""
+
+    name: str
+    kind: str = "openfabrics"  # or "slingshot"
+    pci: str | None = None
+    port: int = 1  # the first active port
+    up: bool = True  # false only if the dump says that no port is active
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU, or a partition of one that a runtime offers as a device."""
+
+    id: int  # node-wide, and the same at every depth of nesting
+    index: int  # the number that its vendor's runtime gives it on the whole node
+    vendor: str
+    model: str | None = None
+    memory: int | None = None  # bytes
+    pci: str | None = None
+    partition: int | None = None  # None unless it shares its PCI address
+    uuid: str | None = None
+    inferred: bool = False  # no runtime told us its number, so PCI order did
+    backend: str = "pci"  # what numbered it: nvml, rsmi, ze, cuda, opencl or pci
+    cores: IdSet = field(default_factory=IdSet)  # local cores
+    core_rings: tuple[IdSet, ...] = ()  # ever wider sets of cores: the nearest first, all of them last
+    package: int | None = None
+    numa: int | None = None
+    peers: IdSet = field(default_factory=IdSet)  # GPUs reached over NVLink, XGMI or Xe Link
+    nics: tuple[str, ...] = ()  # the closest NICs
+    nic_distances: tuple[tuple[str, int], ...] = ()  # every NIC, nearest first; the closest are at 0
+    tiles: int = 0  # sub-devices of an Intel card in composite mode
+
+    @property
+    def resource(self) -> str:
+        return f"{self.vendor}.com/gpu"
+
+    @property
+    def identity(self) -> tuple[str, int | None]:
+        """What stays the same when a GPU is renumbered."""
+        return (self.pci or self.uuid or f"{self.vendor}:{self.index}", self.partition)
+
+    def describe(self) -> str:
+        """`GPU 1 (Tesla V100, 0004:05:00.0)`."""
+        partition = None if self.partition is None else f"partition {self.partition}"
+        return f"GPU {self.id} ({', '.join(filter(None, (self.model or self.vendor, self.pci, partition)))})"
+
+
+@dataclass(frozen=True)
+class Topology:
+    """One node, or what a nested instance sees of it. GPUs are in id order and NICs in natural name order."""
+
+    host: str | None
+    cores: tuple[Core, ...]
+    gpus: tuple[Gpu, ...] = ()
+    nics: tuple[Nic, ...] = ()
+    has_io: bool = True  # a dump made without I/O devices says nothing about GPUs
+    stamped: bool = False  # restricted by rverify, so GPU ids are known to be the whole node's
+
+    @property
+    def core_ids(self) -> IdSet:
+        return IdSet(range(len(self.cores)))
+
+    @cached_property
+    def gpu_ids(self) -> IdSet:
+        return IdSet(gpu.id for gpu in self.gpus)
+
+    @cached_property
+    def _gpus_by_id(self) -> dict[int, Gpu]:
+        return {gpu.id: gpu for gpu in self.gpus}
+
+    def gpu(self, gpu_id: int) -> Gpu:
+        if gpu_id not in self._gpus_by_id:
+            present = f"GPUs {self.gpu_ids}" if self.gpus else "no GPUs"
+            raise InputError(f"there is no GPU {gpu_id}: {self.host or 'the node'} has {present}")
+        return self._gpus_by_id[gpu_id]
+
+    def pus_of(self, cores: IdSet) -> IdSet:
+        """The operating system's CPU numbers for those of these cores that exist."""
+        return IdSet.union(self.cores[core].pus for core in cores & self.core_ids)
+
+    def cores_of(self, pus: IdSet) -> IdSet:
+        """The cores that hold any of these CPUs."""
+        return IdSet(core.id for core in self.cores if core.pus & pus)
+
+    @cached_property
+    def node_type(self) -> tuple[object, ...]:
+        """A key that is equal for nodes that differ only in host name and GPU serial numbers."""
+        gpus = tuple(tuple(value for key, value in vars(gpu).items() if key != "uuid") for gpu in self.gpus)
+        return (self.cores, gpus, self.nics, self.has_io)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole model as JSON, for `from_dict`."""
+        return {
+            "version": _FORMAT_VERSION,
+            "host": self.host,
+            "cores": [[str(core.pus), core.package, core.numa, core.l3] for core in self.cores],
+            "gpus": [_gpu_to_dict(gpu) for gpu in self.gpus],
+            "nics": [nic._asdict() for nic in self.nics],
+            "has_io": self.has_io,
+            "stamped": self.stamped,
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Topology:
+        try:
+            if data["version"] != _FORMAT_VERSION:
+                raise InputError(f"the stored topology has version {data['version']!r}; upgrade rverify to read it")
+            return cls(
+                data["host"],
+                tuple(Core(id_, IdSet.parse(pus), *rest) for id_, (pus, *rest) in enumerate(data["cores"])),
+                tuple(_gpu_from_dict(gpu) for gpu in data["gpus"]),
+                tuple(Nic(**nic) for nic in data["nics"]),
+                data["has_io"],
+                data["stamped"],
+            )
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"the stored topology is damaged: {error!r}") from None
+
+
+def _gpu_to_dict(gpu: Gpu) -> dict[str, Any]:
+    return {
+        **vars(gpu),
+        "cores": str(gpu.cores),
+        "core_rings": [str(ring) for ring in gpu.core_rings],
+        "peers": str(gpu.peers),
+        "nics": list(gpu.nics),
+        "nic_distances": [list(pair) for pair in gpu.nic_distances],
+    }
+
+
+def _gpu_from_dict(data: Mapping[str, Any]) -> Gpu:
+    decoded = {
+        "cores": IdSet.parse(data["cores"]),
+        "core_rings": tuple(IdSet.parse(ring) for ring in data["core_rings"]),
+        "peers": IdSet.parse(data["peers"]),
+        "nics": tuple(data["nics"]),
+        "nic_distances": tuple((name, distance) for name, distance in data["nic_distances"]),
+    }
+    return Gpu(**{**data, **decoded})
