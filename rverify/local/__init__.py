@@ -1,1 +1,1 @@
-"""The single-node ledger behind rverify run."""
+"""The daemonless ledger behind `rverify run`: one node's queue, kept in a directory."""
