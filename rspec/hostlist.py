@@ -102,6 +102,14 @@ class Hostlist:
                 runs.append(run._replace(first=max(low + shift, run.first), last=min(high + shift, run.last)))
         return Hostlist._of_runs(runs)
 
+    def differences(self, other: Hostlist) -> IdSet:
+        """The positions, among those that both have, at which they name different hosts."""
+        end = min(len(self), len(other))
+        cuts = sorted({offset for offset in self._offsets + other._offsets if offset < end} | {end})
+        # Between two cuts both count up by one, so they agree at both ends or, but for padding, nowhere.
+        pieces = [(low, high - 1) for low, high in zip(cuts, cuts[1:])]
+        return IdSet.from_spans(piece for piece in pieces if any(self[at] != other[at] for at in piece))
+
     def __getitem__(self, position: int) -> str:
         position = range(len(self))[position]
         index = bisect_right(self._offsets, position) - 1
@@ -124,7 +132,7 @@ class Hostlist:
         if not isinstance(other, Hostlist):
             return NotImplemented
         # The same hosts can be cut into runs in more than one way: n[10-11] and n1[0-1].
-        return self._runs == other._runs or (len(self) == len(other) and all(map(str.__eq__, self, other)))
+        return self._runs == other._runs or (len(self) == len(other) and not self.differences(other))
 
     def __hash__(self) -> int:
         return hash((len(self), self[0], self[-1]) if self else ())

@@ -25,7 +25,8 @@ _SPAN = re.compile(r"([0-9]+)(?:-([0-9]+))?")
 class IdSet:
     """An immutable set of ids that iterates in ascending order."""
 
-    __slots__ = ("_spans",)
+    __slots__ = ("_counts", "_spans")
+    _counts: list[int]  # set when first needed
 
     def __init__(self, ids: Iterable[int] = ()) -> None:
         self._spans: tuple[Span, ...]
@@ -119,7 +120,9 @@ class IdSet:
         return IdSet.from_spans(found)
 
     def _counts_before(self) -> list[int]:
-        return [0, *accumulate(last - first + 1 for first, last in self._spans)]
+        if not hasattr(self, "_counts"):
+            self._counts = [0, *accumulate(last - first + 1 for first, last in self._spans)]
+        return self._counts
 
     def _span_at(self, member: int) -> int:
         """The index of the last span that starts at or before `member`."""
@@ -161,7 +164,7 @@ class IdSet:
         return chain.from_iterable(range(first, last + 1) for first, last in self._spans)
 
     def __len__(self) -> int:
-        return sum(last - first + 1 for first, last in self._spans)
+        return self._counts_before()[-1]
 
     def __bool__(self) -> bool:
         return bool(self._spans)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ class Core(NamedTuple):
     package: int | None = None
     numa: int | None = None
     l3: int | None = None
+    branch: tuple[int, ...] = ()  # the way down the tree to it; cores that share a prefix share those ancestors
 
 
 class Nic(NamedTuple):
@@ -108,6 +109,20 @@ class Topology:
         """The cores that hold any of these CPUs."""
         return IdSet(core.id for core in self.cores if core.pus & pus)
 
+    def nested_order(self, cores: Sequence[int]) -> list[int]:
+        """These cores in the order in which a topology restricted to them counts them.
+
+        hwloc sorts siblings by their first remaining CPU, so where CPU numbers alternate between packages, restriction
+        can put the second package first.
+        """
+        present = [self.cores[core] for core in cores if core < len(self.cores)]
+        first_cpu: dict[int, int] = {}
+        for core in sorted(present, key=lambda core: core.pus.first):
+            for step in core.branch:
+                first_cpu.setdefault(step, core.pus.first)
+        present.sort(key=lambda core: ([first_cpu[step] for step in core.branch], core.id))
+        return [core.id for core in present] + [core for core in cores if core >= len(self.cores)]
+
     @cached_property
     def node_type(self) -> tuple[object, ...]:
         """A key that is equal for nodes that differ only in host name and GPU serial numbers."""
@@ -119,7 +134,7 @@ class Topology:
         return {
             "version": _FORMAT_VERSION,
             "host": self.host,
-            "cores": [[str(core.pus), core.package, core.numa, core.l3] for core in self.cores],
+            "cores": [[str(core.pus), core.package, core.numa, core.l3, list(core.branch)] for core in self.cores],
             "gpus": [_gpu_to_dict(gpu) for gpu in self.gpus],
             "nics": [nic._asdict() for nic in self.nics],
             "has_io": self.has_io,
@@ -133,7 +148,10 @@ class Topology:
                 raise InputError(f"the stored topology has version {data['version']!r}; upgrade rverify to read it")
             return cls(
                 data["host"],
-                tuple(Core(id_, IdSet.parse(pus), *rest) for id_, (pus, *rest) in enumerate(data["cores"])),
+                tuple(
+                    Core(id_, IdSet.parse(pus), package, numa, l3, tuple(branch))
+                    for id_, (pus, package, numa, l3, branch) in enumerate(data["cores"])
+                ),
                 tuple(_gpu_from_dict(gpu) for gpu in data["gpus"]),
                 tuple(Nic(**nic) for nic in data["nics"]),
                 data["has_io"],

@@ -8,5 +8,6 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 MAX_ID = 2**32 - 2  # Flux keeps ids in 32 bits, and reserves the last
 MAX_DEVICE_ID = 65_535  # a core, PU or GPU
+MAX_CORES = 8192
 MAX_GPUS = 1024
 MAX_NICS = 1024

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Sized
 
 
 def printable(text: str) -> str:
@@ -27,3 +28,23 @@ def natural_key(name: str) -> tuple[tuple[str, int, str], ...]:
 def plural(count: int, noun: str) -> str:
     """`1 core`, `2 cores`."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def named_ids(noun: str, ids: Sized) -> str:
+    """`GPU 1`, `GPUs 0-2`, `no GPUs`."""
+    return f"no {noun}s" if not len(ids) else f"{noun} {ids}" if len(ids) == 1 else f"{noun}s {ids}"
+
+
+def shortened(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """The end of a sentence about an unknown word: the nearest choice, or else all of them."""
+    from difflib import get_close_matches
+
+    known = list(choices)
+    close = get_close_matches(str(word)[:100].lower(), known, n=1)
+    if close:
+        return f"; did you mean {close[0]!r}?"
+    return f"; choose from {shortened(', '.join(known), 200)}" if known else ""

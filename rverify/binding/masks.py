@@ -14,6 +14,7 @@ import re
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Optional
 
+from rverify.base.text import shortened
 from rverify.binding import runtimes as rt
 from rverify.rspec.idset import IdSet
 
@@ -175,7 +176,7 @@ class _Reader:
         self.problems.append(MaskProblem(code, variable, f"{self._show(variable)} {text}.", severity))
 
     def _show(self, variable: str) -> str:
-        return f"{variable}={_shorten(self._env[variable])}"
+        return f"{variable}={shortened(self._env[variable], _SHOWN)}"
 
 
 def _cards(tiles: _Devices) -> dict[int, list[Gpu | None]]:
@@ -191,9 +192,5 @@ def _uuid(gpu: Gpu) -> str:
     return uuid if not uuid or uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
 
 
-def _shorten(text: str) -> str:
-    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
-
-
 def _quote(entry: str) -> str:
-    return repr(_shorten(entry))
+    return repr(shortened(entry, _SHOWN))

@@ -1,0 +1,254 @@
+"""R, version 1 (Flux RFC 20): which cores and GPUs of which ranks.
+
+    >>> r = ResourceSet.of_node("n0", cores="0-7", gpus="0-1")
+    >>> str((r - ResourceSet.of_node("n0", cores="0-3", gpus="0")).groups[0].cores)
+    '4-7'
+
+Ranks that hold the same ids stay one group, so 10,000 like ranks cost what one does.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rverify.base.documents import Document, load_document
+from rverify.base.errors import InputError
+from rverify.base.files import FilePath
+from rverify.base.limits import MAX_DEVICE_ID, MAX_ID
+from rverify.base.text import plural, quoted
+from rverify.rspec.hostlist import Hostlist
+from rverify.rspec.idset import IdSet
+from rverify.rspec.rankmap import RankMap, merge_alike
+from rverify.rspec.scheduling import read_share
+
+_NONE = IdSet()
+_NOT_IN_PROPERTIES = frozenset("!&'\"^`|()")
+_KeyPath = tuple[Any, ...]
+
+
+class Holding(NamedTuple):
+    """What one rank has."""
+
+    cores: IdSet = _NONE
+    gpus: IdSet = _NONE
+
+
+class RankGroup(NamedTuple):
+    """Ranks that each have these cores and GPUs."""
+
+    ranks: IdSet
+    cores: IdSet
+    gpus: IdSet = _NONE
+
+
+@dataclass(frozen=True)
+class ResourceSet:
+    """An R. `hosts` has one name for each rank, in rank order. A time of 0 is unset."""
+
+    groups: tuple[RankGroup, ...]
+    hosts: Hostlist
+    properties: Mapping[str, IdSet] = field(default_factory=dict)
+    starttime: float = 0
+    expiration: float = 0
+    scheduling: Any = None  # the scheduler's own, carried untouched
+    nslots: int | None = None
+
+    @classmethod
+    def of_node(cls, host: str, cores: object, gpus: object = "") -> ResourceSet:
+        """Rank 0 alone. Ids may be an `IdSet`, text such as `0-3`, or a list."""
+        ids = (IdSet.coerce(value, MAX_DEVICE_ID) for value in (cores, gpus))
+        return cls((RankGroup(IdSet([0]), *ids),), Hostlist([host]))
+
+    @classmethod
+    def from_dict(cls, data: Any, source: str = "R") -> ResourceSet:
+        return _Reader(Document(data, source)).read()
+
+    def to_dict(self) -> dict[str, Any]:
+        lite = [
+            {"rank": str(ranks), "children": {"core": str(cores), **({"gpu": str(gpus)} if gpus else {})}}
+            for ranks, cores, gpus in self.groups
+        ]
+        execution: dict[str, Any] = {"R_lite": lite, "nodelist": [str(self.hosts)] if self.hosts else []}
+        if self.nslots:
+            execution["nslots"] = self.nslots
+        if self.properties:
+            execution["properties"] = {name: str(ranks) for name, ranks in self.properties.items()}
+        execution.update(starttime=self.starttime, expiration=self.expiration)
+        scheduling = {} if self.scheduling is None else {"scheduling": self.scheduling}
+        return {"version": 1, "execution": execution, **scheduling}
+
+    @cached_property
+    def ranks(self) -> IdSet:
+        return IdSet.union(group.ranks for group in self.groups)
+
+    @cached_property
+    def holdings(self) -> RankMap[Holding]:
+        return RankMap((ranks, Holding(cores, gpus)) for ranks, cores, gpus in self.groups)
+
+    def holding(self, rank: int) -> Holding:
+        held = self.holdings.get(rank)
+        if held is None:
+            raise InputError(f"there is no rank {rank} in this R, which has ranks {self.ranks or '(none)'}")
+        return held
+
+    def hosts_of(self, ranks: IdSet) -> Hostlist:
+        return self.hosts.select(self.ranks.positions(ranks))
+
+    def only(self, ranks: IdSet) -> ResourceSet:
+        """The part on these ranks."""
+        return self._holding((part, held) for part, held in self.holdings.split(ranks) if held is not None)
+
+    def reranked(self) -> ResourceSet:
+        """As a nested instance numbers it: ranks and cores count from 0, and GPUs keep their ids."""
+        position = self.ranks.positions
+        entries = ((position(ranks), Holding(IdSet(range(len(cores))), gpus)) for ranks, cores, gpus in self.groups)
+        properties = {name: position(ranks) for name, ranks in self.properties.items()}
+        return replace(self, groups=grouped(entries), properties=properties)
+
+    def with_shared_gpus(self) -> ResourceSet:
+        """With the GPUs that stand only in rverify's `scheduling` record added to their ranks."""
+        share = read_share(self.scheduling, self.hosts)
+        if share is None:
+            return self
+        shared = [IdSet(gpu.id for gpu in node.gpus if gpu.sessions) for node in share.nodes]
+        extra = grouped((IdSet([rank]), Holding(_NONE, gpus)) for rank, gpus in zip(self.ranks, shared))
+        return self | replace(self, groups=extra)
+
+    def __or__(self, other: ResourceSet) -> ResourceSet:
+        return self._combined(other, operator.or_)
+
+    def __and__(self, other: ResourceSet) -> ResourceSet:
+        return self._combined(other, operator.and_)
+
+    def __sub__(self, other: ResourceSet) -> ResourceSet:
+        return self._combined(other, operator.sub)
+
+    def __le__(self, other: ResourceSet) -> bool:
+        return not self - other
+
+    def __bool__(self) -> bool:
+        return bool(self.groups)
+
+    def _combined(self, other: ResourceSet, combine: Callable[[IdSet, IdSet], IdSet]) -> ResourceSet:
+        common = self.ranks & other.ranks
+        if self.hosts_of(common) != other.hosts_of(common):
+            raise InputError(f"ranks {common} are {self.hosts_of(common)} in one R, {other.hosts_of(common)} in the other")
+        whole = self._widened(other) if combine is operator.or_ else self
+        results = (
+            (part, Holding(*map(combine, mine or Holding(), theirs or Holding())))
+            for ranks, mine in self.holdings.split(whole.ranks)
+            for part, theirs in other.holdings.split(ranks)
+        )
+        return whole._holding((part, held) for part, held in results if held.cores or held.gpus)
+
+    def _widened(self, other: ResourceSet) -> ResourceSet:
+        """With the ranks, hosts and properties of both."""
+        added = other.ranks - self.ranks
+        spans = [(span, self) for span in self.ranks.spans] + [(span, other) for span in added.spans]
+        in_order = sorted(spans, key=operator.itemgetter(0))
+        hosts = Hostlist.concatenate(owner.hosts_of(IdSet.from_spans([span])) for span, owner in in_order)
+        names = {**self.properties, **other.properties}
+        properties = {name: self.properties.get(name, _NONE) | other.properties.get(name, _NONE) for name in names}
+        return replace(self, groups=(*self.groups, RankGroup(added, _NONE)), hosts=hosts, properties=properties)
+
+    def _holding(self, entries: Iterable[tuple[IdSet, Holding]]) -> ResourceSet:
+        groups = grouped(entries)
+        ranks = IdSet.union(group.ranks for group in groups)
+        properties = {name: held & ranks for name, held in self.properties.items() if held & ranks}
+        return replace(self, groups=groups, hosts=self.hosts_of(ranks), properties=properties)
+
+
+def grouped(entries: Iterable[tuple[IdSet, Holding]]) -> tuple[RankGroup, ...]:
+    return tuple(RankGroup(ranks, *held) for ranks, held in merge_alike(entries))
+
+
+def load_resource_set(path: FilePath) -> ResourceSet:
+    """Read R from a JSON or YAML file, or from standard input for `-`."""
+    return _Reader(load_document(path)).read()
+
+
+class _Reader:
+    def __init__(self, document: Document) -> None:
+        self._data = document.data
+        self._error = document.error
+
+    def read(self) -> ResourceSet:
+        data = self._data
+        if not isinstance(data, dict):
+            raise self._error(f"R is an object with version and execution, not {quoted(data, 30)}")
+        if "tasks" in data and "execution" not in data:
+            raise self._error("this is a jobspec, which asks for resources; R is what `flux job info ID R` prints")
+        if "version" not in data:
+            raise self._error("this is not R: it has no version key")
+        if str(data["version"]) not in ("1", "1.0"):
+            raise self._error(f"R version {quoted(data['version'])} is not supported; only version 1 is", ["version"])
+        execution = self._typed(data.get("execution"), dict, ("execution",))
+        lite = self._typed(execution.get("R_lite"), list, ("execution", "R_lite"))
+        entries = [self._entry(entry, ("execution", "R_lite", index)) for index, entry in enumerate(lite)]
+        ranks = IdSet.union(ranks for ranks, _ in entries)
+        if sum(len(ranks) for ranks, _ in entries) != len(ranks):
+            raise self._error("a rank is in two entries of R_lite", ("execution", "R_lite"))
+        start, end = (self._time(execution.get(key) or 0, ("execution", key)) for key in ("starttime", "expiration"))
+        if 0 < end < start:
+            raise self._error(f"expiration {end} is before starttime {start}", ("execution", "expiration"))
+        nslots = self._time(execution.get("nslots") or 0, ("execution", "nslots"))
+        hosts, properties = self._hosts(execution, len(ranks)), self._properties(execution)
+        return ResourceSet(grouped(entries), hosts, properties, start, end, data.get("scheduling"), int(nslots) or None)
+
+    def _typed(self, value: Any, kind: type, path: _KeyPath) -> Any:
+        if not isinstance(value, kind):
+            problem = "is missing" if value is None else f"must be {'a list' if kind is list else 'an object'}"
+            raise self._error(f"{'.'.join(map(str, path))} {problem}", path)
+        return value
+
+    def _entry(self, entry: Any, path: _KeyPath) -> tuple[IdSet, Holding]:
+        children = self._typed(self._typed(entry, dict, path).get("children"), dict, (*path, "children"))
+        for name in children:
+            if str(name).lower().rstrip("s") in ("core", "gpu") and name not in ("core", "gpu"):
+                raise self._error(f"unknown key {quoted(name)}; R_lite has core and gpu", (*path, "children", name))
+        cores, gpus = (
+            self._ids("" if children.get(key) is None else children[key], MAX_DEVICE_ID, (*path, "children", key))
+            for key in ("core", "gpu")
+        )
+        return self._ids(entry.get("rank"), MAX_ID, (*path, "rank")), Holding(cores, gpus)
+
+    def _ids(self, value: Any, maximum: int, path: _KeyPath) -> IdSet:
+        try:
+            return IdSet.coerce(value, maximum)
+        except InputError as error:
+            raise self._error(f"{path[-1]}: {error.message}", path) from None
+
+    def _time(self, value: Any, path: _KeyPath) -> float:
+        try:
+            if 0 <= float(value) < 1e18:
+                return value if type(value) is int else float(value)
+        except (TypeError, ValueError):
+            pass
+        raise self._error(f"{path[-1]} must be a number that is not negative, not {quoted(value)}", path)
+
+    def _hosts(self, execution: Mapping[str, Any], count: int) -> Hostlist:
+        path = ("execution", "nodelist")
+        listed = execution.get("nodelist")
+        parts = self._typed([listed] if isinstance(listed, str) else listed, list, path)
+        if not all(isinstance(part, (str, int)) for part in parts):
+            raise self._error("nodelist must be a list of hostlists such as gpu[1-4]", path)
+        try:
+            hosts = Hostlist.parse(map(str, parts))
+        except InputError as error:
+            raise self._error(f"nodelist: {error.message}", path) from None
+        if len(hosts) != count:
+            raise self._error(f"nodelist has {plural(len(hosts), 'host')} for {plural(count, 'rank')}", path)
+        return hosts
+
+    def _properties(self, execution: Mapping[str, Any]) -> dict[str, IdSet]:
+        path = ("execution", "properties")
+        properties = {}
+        for name, ranks in self._typed(execution.get("properties") or {}, dict, path).items():
+            if _NOT_IN_PROPERTIES & set(str(name)):
+                raise self._error(f"the property {quoted(name)} has one of the characters ! & ' \" ^ ` | ( )", path)
+            properties[str(name)] = self._ids(ranks, MAX_ID, (*path, name))
+        return properties

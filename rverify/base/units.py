@@ -1,0 +1,60 @@
+"""Sizes and durations, as people type them and as they like to read them."""
+
+from __future__ import annotations
+
+import re
+
+from rverify.base.errors import InputError
+from rverify.base.text import quoted
+
+_PREFIXES = "KMGTP"
+_NUMBER = r"([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})"
+_SIZE = re.compile(rf"{_NUMBER} ?(?:([{_PREFIXES}])I?B?|B)?")
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_SECONDS.update({"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400})
+_DURATION_PART = re.compile(rf"{_NUMBER} ?([a-z]+) ?")
+_CLOCK = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])")
+
+
+def parse_size(value: object) -> int:
+    """`6G`, `6GB` and `6 GiB` are all 6 * 1024**3. A bare number is itself."""
+    match = None if isinstance(value, bool) else _SIZE.fullmatch(" ".join(str(value).upper().split()))
+    if not match:
+        raise InputError(f"expected an amount such as 512M or 6G, not {quoted(value)}")
+    whole, _, fraction = match[1].partition(".")
+    scale: int = 1024 ** (_PREFIXES.index(match[2]) + 1) if match[2] else 1
+    if scale == 1 and fraction.strip("0"):
+        raise InputError(f"{quoted(value)} is not a whole number; give it a unit such as G")
+    return int(int(whole + fraction) * scale // 10 ** len(fraction))
+
+
+def format_size(amount: int) -> str:
+    """`6G`, `15.8G`, `12`."""
+    power = min(max(amount.bit_length() - 1, 0) // 10, len(_PREFIXES))
+    if power == 0 or (amount % 1024 and power == 1):
+        return str(amount)
+    return f"{amount / 1024**power:.1f}".removesuffix(".0") + _PREFIXES[power - 1]
+
+
+def parse_duration(value: object) -> float:
+    """Seconds from `600`, `10m`, `1h30m`, `2 hours` or `1:30:00`."""
+    text = " ".join(str(value).lower().split())
+    clock = _CLOCK.fullmatch(text)
+    if clock:
+        return sum(int(part or 0) * scale for part, scale in zip(clock.groups(), (86400, 3600, 60, 1)))
+    text += "s" if re.fullmatch(_NUMBER, text) else ""
+    parts = [(number, _SECONDS.get(unit) or _SECONDS.get(unit.rstrip("s"))) for number, unit in _DURATION_PART.findall(text[:80])]
+    if not parts or _DURATION_PART.sub("", text[:81]) or not all(scale for _, scale in parts):
+        raise InputError(f"expected a duration such as 600, 10m, 1h30m or 1:30:00, not {quoted(value)}")
+    seconds = sum(float(number) * (scale or 0) for number, scale in parts)
+    return int(seconds) if seconds == int(seconds) else seconds
+
+
+def format_duration(seconds: float) -> str:
+    """`45s`, `10m`, `1h30m`, `2d3h`: the two largest units."""
+    left, parts = round(seconds), list[str]()
+    for unit, scale in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, left = divmod(left, scale)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"

@@ -1,0 +1,176 @@
+"""The one reader: hwloc XML of version 1, 2 or 3 into a `Topology`. It needs no libhwloc."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rverify.base.errors import InputError
+from rverify.base.files import FilePath, read_text, source_name
+from rverify.base.limits import MAX_GPUS, MAX_NICS, MAX_XML_BYTES
+from rverify.base.text import natural_key, quoted
+from rverify.rspec.idset import IdSet
+from rverify.topology import devices, stamps
+from rverify.topology.cpus import Cpus
+from rverify.topology.links import find_peers
+from rverify.topology.model import Gpu, Nic, Topology
+from rverify.topology.numbering import FoundGpu, find_gpus
+from rverify.topology.xml_tree import Element, parse_xml
+
+_MODEL_KEYS = ("GPUModel", "LevelZeroModel")
+_UUID_KEYS = ("NVIDIAUUID", "AMDUUID", "LevelZeroUUID")
+_MEMORY_KEYS = (
+    "RSMIVRAMSize",
+    "CUDAGlobalMemorySize",
+    "LevelZeroHBMSize",
+    "LevelZeroDDRSize",
+    "LevelZeroMemorySize",
+    "OpenCLGlobalMemorySize",
+)
+_KIB = re.compile(r"([0-9]{1,15})(?:KiB|kB)?")
+
+
+class ParsedTopology(NamedTuple):
+    """The model together with the tree that it came from."""
+
+    topology: Topology
+    root: Element
+    machine: Element
+    version: int
+    found: Mapping[int, FoundGpu]
+
+
+def read_xml(path: FilePath) -> str:
+    return read_text(path, MAX_XML_BYTES, allow_nul=True)  # some hwloc releases end a dump with a NUL
+
+
+def load_topology(path: FilePath) -> Topology:
+    """Read an hwloc XML file, or standard input for `-`."""
+    return parse_topology(read_xml(path), source_name(path))
+
+
+def parse_topology(xml: str, source: str = "the topology", *, include_disallowed: bool = False) -> Topology:
+    """Read hwloc XML. Cores outside the dump's `allowed_cpuset` do not count unless `include_disallowed` is set."""
+    return parse_with_tree(xml, source, include_disallowed=include_disallowed).topology
+
+
+def parse_with_tree(xml: str, source: str, *, include_disallowed: bool = False) -> ParsedTopology:
+    root = parse_xml(xml, source)
+    try:
+        return _read(root, include_disallowed)
+    except InputError as error:
+        raise InputError(error.message, source, error.line) from None
+
+
+class TopologyDirectory(Mapping[str, Topology]):
+    """The topologies in a directory of `HOST.xml` files, each read when it is first asked for."""
+
+    def __init__(self, path: FilePath) -> None:
+        self.path = os.fspath(path)
+        try:
+            names = [name for name in os.listdir(path) if name.lower().endswith(".xml") and name[0] != "."]
+        except OSError as error:
+            raise InputError(f"cannot read it: {error.strerror}", self.path) from None
+        if not names:
+            raise InputError("has no HOST.xml files; make each with: lstopo --of xml $(hostname).xml", self.path)
+        self._files = {name[:-4]: os.path.join(path, name) for name in sorted(names, key=natural_key)}
+        self._types: dict[object, Topology] = {}
+        self._loaded: dict[str, Topology] = {}
+
+    def __getitem__(self, host: str) -> Topology:
+        if host not in self._loaded:
+            topology = load_topology(self._files[host])
+            alike = self._types.setdefault(topology.node_type, topology)
+            self._loaded[host] = replace(topology, host=host, cores=alike.cores, nics=alike.nics)
+        return self._loaded[host]
+
+    def __contains__(self, host: object) -> bool:
+        return host in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
+    version = root.attrs.get("version", "1").partition(".")[0]
+    if version not in ("1", "2", "3"):
+        raise InputError(f"hwloc XML version {quoted(root.attrs['version'])} is not supported; 1, 2 and 3 are")
+    machine = next(root.objects(), None)
+    if machine is None or machine.is_io:
+        raise InputError("the topology has no Machine object", line=root.line)
+    io = [element for element in machine.objects() if element.is_io]
+    os_devices = [element for element in io if element.type == "OSDev"]
+    found = find_gpus([element for element in io if element.type == "PCIDev"], os_devices)
+    nics = devices.find_nics(os_devices, int(version))
+    if len(found) > MAX_GPUS or len(nics) > MAX_NICS:
+        raise InputError(f"has more than the limit of {MAX_GPUS:,} GPUs or {MAX_NICS:,} NICs")
+    had_io = stamps.read_machine_stamp(machine)
+    cpus = Cpus(machine, include_disallowed=include_disallowed)
+    peers = find_peers(root, found)
+    paths = [(nic, frozenset(element.ancestors())) for nic, element in nics]
+    gpus = [stamps.with_stamp(_gpu(gpu, cpus, peers[gpu.id], paths), gpu.anchor, cpus) for gpu in found]
+    for id_, times in Counter(gpu.id for gpu in gpus).items():
+        if times > 1:
+            raise InputError(f"two GPUs have the id {id_}; the XML was changed after rverify stamped it")
+    topology = Topology(
+        machine.info("HostName") or root.info("HostName"),
+        cpus.cores,
+        _within(gpus, [nic for nic, _ in nics]) if had_io is not None else tuple(gpus),
+        tuple(nic for nic, _ in nics),
+        has_io=bool(io or had_io),
+        stamped=had_io is not None,
+    )
+    return ParsedTopology(topology, root, machine, int(version), {gpu.id: raw for gpu, raw in zip(gpus, found)})
+
+
+def _within(gpus: Sequence[Gpu], nics: Sequence[Nic]) -> tuple[Gpu, ...]:
+    """Stamped GPUs in id order, without the peers and NICs that are no longer there."""
+    ids, names = IdSet(gpu.id for gpu in gpus), {nic.name for nic in nics}
+    return tuple(
+        replace(
+            gpu,
+            peers=gpu.peers & ids,
+            nics=tuple(name for name in gpu.nics if name in names),
+            nic_distances=tuple(pair for pair in gpu.nic_distances if pair[0] in names),
+        )
+        for gpu in sorted(gpus, key=lambda gpu: gpu.id)
+    )
+
+
+def _gpu(found: FoundGpu, cpus: Cpus, peers: IdSet, nics: Sequence[tuple[Nic, frozenset[Element]]]) -> Gpu:
+    def first(keys: Sequence[str]) -> str | None:
+        return next(filter(None, (element.info(*keys) for element in found.listings)), None)
+
+    near = cpus.locality(found.anchor)
+    above = list(found.anchor.ancestors())
+    hops = [(next(up for up, step in enumerate(above) if step in path), nic.name) for nic, path in nics]
+    least = min(hops)[0] if hops else 0
+    distances = tuple((name, up - least) for up, name in sorted(hops, key=lambda hop: hop[0]))
+    memory, uuid = _KIB.fullmatch(first(_MEMORY_KEYS) or ""), first(_UUID_KEYS)
+    return Gpu(
+        id=found.id,
+        index=found.index,
+        vendor=found.vendor,
+        model=first(_MODEL_KEYS) or (found.card.info("PCIDevice") if found.card else None),
+        memory=int(memory[1]) * 1024 or None if memory else None,
+        pci=devices.pci_address(found.card),
+        partition=found.partition,
+        uuid=uuid if uuid and uuid.removeprefix("GPU-").strip("0-") else None,
+        inferred=found.inferred,
+        backend=found.backend,
+        cores=cpus.cores_in(near.pus),
+        core_rings=tuple(ring for ring in dict.fromkeys(map(cpus.cores_in, near.rings)) if ring),
+        package=near.package,
+        numa=near.numa,
+        peers=peers,
+        nics=tuple(name for name, distance in distances if distance == 0),
+        nic_distances=distances,
+        tiles=sum(1 for _ in found.anchor.objects()) if found.backend == "ze" else 0,
+    )

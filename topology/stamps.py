@@ -1,0 +1,96 @@
+"""What restriction would destroy, written into the XML beforehand as `<info>` attributes.
+
+Restriction re-parents and reorders devices, and removing a GPU shifts the numbers that PCI order gave the others. CPUs
+are recorded by the operating system's numbers, which no restriction changes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from urllib.parse import quote, unquote
+
+from rverify.base.errors import InputError
+from rverify.base.limits import MAX_DEVICE_ID
+from rverify.base.text import quoted
+from rverify.rspec.idset import IdSet
+from rverify.topology.cpus import Cpus
+from rverify.topology.model import Gpu, Topology
+from rverify.topology.xml_tree import Element
+
+_VERSION = "1"
+_PREFIX = "Rverify"
+
+
+def stamp_machine(machine: Element, has_io: bool) -> None:
+    _write(machine, {"Format": _VERSION, "HasIO": int(has_io)})
+
+
+def read_machine_stamp(machine: Element) -> bool | None:
+    """Whether the whole node's dump had I/O devices, or None if this one is not stamped."""
+    stamp = _read(machine)
+    if "Format" not in stamp:
+        return None
+    if stamp["Format"] != _VERSION:
+        raise InputError(f"stamped in format {quoted(stamp['Format'])} by a newer rverify; upgrade to read it")
+    return stamp.get("HasIO") != "0"
+
+
+def stamp_gpu(anchor: Element, gpu: Gpu, topology: Topology) -> None:
+    _write(
+        anchor,
+        {
+            "GpuId": gpu.id,
+            "Index": gpu.index,
+            "Inferred": int(gpu.inferred),
+            "Partition": gpu.partition,
+            "LocalPUs": topology.pus_of(gpu.cores),
+            "NearerPUs": " ".join(str(topology.pus_of(ring)) for ring in gpu.core_rings),
+            "Package": gpu.package,
+            "NUMANode": gpu.numa,
+            "Peers": gpu.peers,
+            "ClosestNICs": " ".join(quote(name) for name in gpu.nics),
+            "NICDistances": " ".join(f"{quote(name)}={distance}" for name, distance in gpu.nic_distances),
+        },
+    )
+
+
+def with_stamp(gpu: Gpu, anchor: Element, cpus: Cpus) -> Gpu:
+    """The GPU as it was on the whole node, if it carries a stamp."""
+    stamp = _read(anchor)
+    if "GpuId" not in stamp:
+        return gpu
+
+    def number(name: str) -> int | None:
+        return IdSet.parse(stamp[name], MAX_DEVICE_ID).first if name in stamp else None
+
+    def cores(pus: str) -> IdSet:
+        return cpus.cores_in(IdSet.parse(pus, MAX_DEVICE_ID).mask)
+
+    try:
+        rings = dict.fromkeys(map(cores, stamp.get("NearerPUs", "").split()))
+        distances = (pair.split("=") for pair in stamp.get("NICDistances", "").split())
+        return replace(
+            gpu,
+            id=number("GpuId") or 0,
+            index=number("Index") or 0,
+            inferred=stamp.get("Inferred") == "1",
+            partition=number("Partition"),
+            cores=cores(stamp.get("LocalPUs", "")),
+            core_rings=tuple(ring for ring in rings if ring),
+            package=number("Package"),
+            numa=number("NUMANode"),
+            peers=IdSet.parse(stamp.get("Peers", ""), MAX_DEVICE_ID),
+            nics=tuple(map(unquote, stamp.get("ClosestNICs", "").split())),
+            nic_distances=tuple((unquote(name), int(distance)) for name, distance in distances),
+        )
+    except (ValueError, IndexError) as error:
+        raise InputError(f"the {_PREFIX} info attributes of this GPU are damaged: {error}", line=anchor.line) from None
+
+
+def _read(element: Element) -> dict[str, str]:
+    return {name[len(_PREFIX) :]: value for name, value in element.infos if name.startswith(_PREFIX) and value}
+
+
+def _write(element: Element, values: dict[str, object]) -> None:
+    element.infos = [info for info in element.infos if not info[0].startswith(_PREFIX)]
+    element.infos += [(_PREFIX + name, str(value)) for name, value in values.items() if value not in (None, "", IdSet())]
