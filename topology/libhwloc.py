@@ -68,7 +68,6 @@ def restrict(xml: str, pus: IdSet, source: str, *, as_flux_does: bool = False) -
         topology = _new_topology(lib)
         if as_flux_does:
             lib.hwloc_topology_set_io_types_filter(topology, _KEEP_IMPORTANT)
-            lib.hwloc_topology_set_cache_types_filter(topology, _KEEP_STRUCTURE)
             lib.hwloc_topology_set_icache_types_filter(topology, _KEEP_STRUCTURE)
         else:
             lib.hwloc_topology_set_all_types_filter(topology, _KEEP_ALL)

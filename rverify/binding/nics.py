@@ -20,6 +20,7 @@ MaxHca = Union[Literal["inf", "closest"], int]
 """How many NICs a GPU may use: all, those at the least distance, or a count of at least 1."""
 
 _LONGEST_COUNT = 6
+_MOST_REMEMBERED = 4096
 
 
 def parse_max_hca(value: object) -> MaxHca:
@@ -42,10 +43,20 @@ class NicChooser:
 
     def __init__(self, topology: Topology) -> None:
         self._tiers = {gpu.id: _tiers_by_distance(gpu) for gpu in topology.gpus}
+        self._when_unused: dict[tuple[tuple[int, ...], MaxHca], tuple[str, ...]] = {}
 
     def choose(self, gpus: Iterable[int], limit: MaxHca, use: Mapping[str, int] | None = None) -> tuple[str, ...]:
         """The NICs for these GPUs, ranked by distance, then by `use` (jobs on each NIC), then by natural name."""
-        counts = dict(use or {})
+        if use:
+            return self._choose(gpus, limit, dict(use))
+        key = (tuple(gpus), limit)
+        if key not in self._when_unused:
+            if len(self._when_unused) > _MOST_REMEMBERED:
+                self._when_unused.clear()
+            self._when_unused[key] = self._choose(key[0], limit, {})
+        return self._when_unused[key]
+
+    def _choose(self, gpus: Iterable[int], limit: MaxHca, counts: dict[str, int]) -> tuple[str, ...]:
         chosen: dict[str, None] = {}
         for gpu in gpus:
             tiers = self._tiers[gpu][:1] if limit == "closest" else self._tiers[gpu]

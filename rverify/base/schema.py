@@ -1,0 +1,117 @@
+"""Hold a document against a JSON Schema, forgiving how people type and naming the line of what cannot be forgiven.
+
+Importing this is slow, so only the readers of policies, job lists and scenarios do.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+
+from rverify.base.documents import Document
+from rverify.base.errors import InputError
+from rverify.base.text import quoted, suggestion
+
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TYPE_NAMES = {"object": "a mapping", "array": "a list", "integer": "a whole number", "boolean": "true or false"}
+_KeyPath = tuple[Any, ...]
+
+
+class Schema:
+    """`formats` maps each `format` that the schema uses to a parser that raises InputError."""
+
+    def __init__(self, path: Path, formats: Mapping[str, Callable[[Any], object]]) -> None:
+        self._root = json.loads(path.read_text(encoding="utf-8"))
+        checker = jsonschema.FormatChecker(formats=())
+        for name, parse in formats.items():
+            checker.checks(name, raises=InputError)(_as_check(parse))
+        self._validator = jsonschema.Draft7Validator(self._root, format_checker=checker)
+
+    def read(self, document: Document) -> Any:
+        """The document's data, tidied and valid."""
+        version = document.data.get("version") if isinstance(document.data, dict) else None
+        if version is not None and str(version).strip() not in ("1", "1.0"):
+            raise document.error(f"version {quoted(version)} is not supported; this rverify reads version 1", ["version"])
+        data = self._tidied(document.data, self._root, document, ())
+        error = next(iter(self._validator.iter_errors(data)), None)
+        if error is None:
+            return data
+        path = tuple(error.absolute_path)
+        if error.validator == "additionalProperties":
+            known = error.schema["properties"]  # type: ignore[index]
+            key = next(key for key in error.instance if key not in known)  # type: ignore[attr-defined]
+            raise keyed_error(document, f"unknown key{suggestion(key, known)}", (*path, key))
+        raise keyed_error(document, _cause(error), path)
+
+    def _tidied(self, value: Any, schema: Mapping[str, Any], document: Document, path: _KeyPath) -> Any:
+        if "$ref" in schema:
+            schema = self._root["definitions"][schema["$ref"].rpartition("/")[2]]
+        kind = schema.get("type")
+        if kind == "object" and (value is None or isinstance(value, dict)):
+            return self._tidied_mapping(value or {}, schema, document, path)
+        if kind == "array":
+            if isinstance(value, str) and "," in value:
+                value = [word.strip() for word in value.split(",")]
+            items = value if isinstance(value, list) else [] if value is None else [value]
+            return [self._tidied(item, schema["items"], document, (*path, at)) for at, item in enumerate(items)]
+        if isinstance(value, (dict, list)) or value is None:
+            return value
+        text = str(value).strip()
+        if kind == "integer" and re.fullmatch(r"[-+]?[0-9]{1,18}(\.0*)?", text):
+            return int(text.partition(".")[0])
+        if kind == "boolean":
+            return _WORDS.get(text.lower(), value)
+        if "enum" in schema and text.lower().replace("_", "-") in schema["enum"]:
+            return text.lower().replace("_", "-")
+        return text if kind == "string" and not isinstance(value, bool) else value
+
+    def _tidied_mapping(self, value: dict[Any, Any], schema: Mapping[str, Any], document: Document, path: _KeyPath) -> Any:
+        known, tidy = schema.get("properties", {}), {}
+        for key, item in value.items():
+            name = str(key).strip()
+            if name.lower().replace("-", "_") in known:
+                name = name.lower().replace("-", "_")
+            if name in tidy:
+                raise keyed_error(document, "the key is given twice", (*path, key))
+            inner = known.get(name) or schema.get("additionalProperties") or {}
+            if item is not None or name not in known:  # `sessions:` with no value means that it is left out
+                tidy[name] = self._tidied(item, inner, document, (*path, key))
+        return tidy
+
+
+def keyed_error(document: Document, cause: str, path: _KeyPath) -> InputError:
+    """`policy.yaml:7: nodes[0].weight: ...`."""
+    return document.error(f"{dotted(path)}: {cause}" if path else cause, path)
+
+
+def dotted(path: _KeyPath) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{str(key)[:60]}" for key in path).lstrip(".")
+
+
+def _as_check(parse: Callable[[Any], object]) -> Callable[[object], bool]:
+    def check(value: object) -> bool:
+        parse(value)
+        return True
+
+    return check
+
+
+def _cause(error: Any) -> str:
+    value, rule = quoted(error.instance), error.validator_value
+    if isinstance(error.cause, InputError):
+        return error.cause.message
+    if error.validator == "enum":
+        return f"{value} is not allowed{suggestion(error.instance, map(str, rule))}"
+    if error.validator == "type":
+        kinds = [rule] if isinstance(rule, str) else rule
+        return f"expected {' or '.join(_TYPE_NAMES.get(kind, f'a {kind}') for kind in kinds)}, not {value}"
+    if error.validator in ("minimum", "maximum"):
+        return f"{value} is out of range; the {error.validator} is {rule:,}"
+    if error.validator == "pattern":
+        return f"{value} is not {error.schema['description']}"
+    return str(error.message)[:200]
