@@ -166,18 +166,18 @@ class State:
         exclusive: bool,
     ) -> None:
         self.kind, self.free, self.sessions, self.memory, self.whole = kind, free, sessions, memory, whole
-        self.leasters = counters  # in use of each counted resource, and by each job type that has a limit
+        self.counters = counters  # in use of each counted resource, and by each job type that has a limit
         self.drained, self.exclusive = drained, exclusive
         self.members = 0
         self.fits: dict[Need, Any] = {}
 
     @property
     def is_idle(self) -> bool:
-        return self.free == self.kind.cores and not (self.exclusive or self.leasters or any(self.sessions))
+        return self.free == self.kind.cores and not (self.exclusive or self.counters or any(self.sessions))
 
     def used(self, what: str, name: str, index: int = 0) -> int:
         """A counter: a `resource`, the `jobs` of a type, or a type's `sessions` on one GPU."""
-        return next((amount for key, amount in self.leasters if key == (what, name, index)), 0)
+        return next((amount for key, amount in self.counters if key == (what, name, index)), 0)
 
     def changed(self, need: Need, cores: int, gpus: Iterable[int], sign: int) -> State:
         """After a grant is taken (+1) or returned (-1). A whole GPU counts as one session."""
@@ -190,17 +190,17 @@ class State:
             if not need.sessions:
                 whole = whole | 1 << index if sign > 0 else whole & ~(1 << index)
         free = self.free & ~cores if sign > 0 else self.free | cores & kind.cores
-        counters = self._counted(need, indexes, sign) if need.resources or need.type else self.leasters
+        counters = self._counted(need, indexes, sign) if need.resources or need.type else self.counters
         exclusive = sign > 0 if need.exclusive else self.exclusive
         return kind.state(free, tuple(sessions), tuple(memory), whole, counters, self.drained, exclusive)
 
     def with_drained(self, drained: int) -> State:
-        fields = (self.free, self.sessions, self.memory, self.whole, self.leasters, drained, self.exclusive)
+        fields = (self.free, self.sessions, self.memory, self.whole, self.counters, drained, self.exclusive)
         return self.kind.state(*fields)
 
     def overlap(self, other: State) -> State:
         """The state in which only what is free in both is free."""
-        mine, theirs = dict(self.leasters), dict(other.counters)
+        mine, theirs = dict(self.counters), dict(other.counters)
         return self.kind.state(
             self.free & other.free,
             tuple(map(max, self.sessions, other.sessions)),
@@ -218,7 +218,7 @@ class State:
             changes.append((("jobs", name, 0), 1))
         if limits.max_sessions:
             changes += [(("sessions", name, index), need.sessions or 1) for index in indexes]
-        counters = dict(self.leasters)
+        counters = dict(self.counters)
         for key, amount in changes:
             counters[key] = counters.get(key, 0) + sign * amount
         return tuple(sorted(item for item in counters.items() if item[1]))

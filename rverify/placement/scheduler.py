@@ -120,8 +120,9 @@ class Scheduler:
     def schedule(self, now: float, most: float = inf) -> list[Job]:
         """Start every job that may start now, up to `most` of them."""
         started: list[Job] = []
-        walk, blocked, first = Pass(self.queue), 0, None
-        while not self.controls.paused and len(started) < most and blocked <= self.policy.backfill_depth:
+        blocked: set[Lane] = set()
+        walk, first = Pass(self.queue), None
+        while not self.controls.paused and len(started) < most and len(blocked) <= self.policy.backfill_depth:
             job, lane = walk.pop() or (None, None)
             if job is None or lane is None:
                 break
@@ -133,7 +134,7 @@ class Scheduler:
             elif first is None:
                 first = self._reserve(job, lane.demand)
             if not grants:
-                blocked += 1
+                blocked.add(lane)
                 continue
             followers = self._start(job, grants, now)
             started.append(job)
