@@ -18,7 +18,7 @@ _SECTIONS = {
     "Verify": {"show": "show", "restrict": "restrict", "check": "check"},
     "Place and bind": {"place": "place", "env": "env", "run": "run"},
     "Operate": {
-        **dict.fromkeys(("status", "why", "events"), "inspect"),
+        **dict.fromkeys(("status", "why", "events"), "observe"),
         **dict.fromkeys(("drain", "undrain", "set", "pin", "hold", "release", "pause", "resume"), "operate"),
     },
     "Plug in": {"flux": "flux", "slurm": "slurm"},
