@@ -24,10 +24,6 @@ from rverify.base.errors import InputError
 VERSION = 1
 KEY = "rverify"
 
-# Where a nested instance keeps the record of the job that it runs in. The instance's own R must not carry it:
-# Fluxion refuses a foreign `scheduling` key, and sched-simple would copy it into every job.
-PARENT_SHARE_KVS_KEY = "rverify.parent-share"
-
 
 class GpuShare(NamedTuple):
     """A job's part of one GPU. `sessions` is None when the job has all of it."""
@@ -36,7 +32,8 @@ class GpuShare(NamedTuple):
     sessions: int | None = None
     max_sessions: int | None = None
     memory: int | None = None
-    nics: tuple[str, ...] = ()
+    nics: tuple[str, ...] = ()  # empty when the job may use all
+    variable: str | None = None  # what the policy says selects it
 
 
 class NodeShare(NamedTuple):
@@ -76,6 +73,8 @@ class JobShare(NamedTuple):
                 )
             nodes = tuple(_read_nodes(record["hosts"], nodelist))
             return cls(nodes, **{name: record.get(name) for name in _LABELS})
+        except InputError:
+            raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"malformed record ({error!r})", source=_SOURCE) from error
 
@@ -101,7 +100,7 @@ def _read_nodes(hosts: Mapping[str, list[Any]], nodelist: Iterable[str]) -> Iter
 
 def _read_gpu(entry: Mapping[str, Any]) -> GpuShare:
     counts = {name: int(entry[name]) for name in ("sessions", "max_sessions", "memory") if name in entry}
-    return GpuShare(int(entry["id"]), nics=tuple(entry.get("nics", ())), **counts)
+    return GpuShare(int(entry["id"]), nics=tuple(entry.get("nics", ())), variable=entry.get("variable"), **counts)
 
 
 def _without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:

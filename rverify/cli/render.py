@@ -40,6 +40,8 @@ def finish_with_report(report: Report, as_json: bool) -> None:
     if as_json:
         echo_json(report.to_dict())
     else:
+        if report.chain:
+            click.echo(printable(" > ".join(report.chain)))
         if report.allocation:
             click.echo(table(("RANKS", "HOSTS", "CORES", "CPUS", "GPUS"), report.allocation) + "\n")
         for finding in report.findings:

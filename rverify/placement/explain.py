@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import islice
@@ -25,8 +26,9 @@ _MOST_FORECAST_JOBS = 2000
 class Explainer:
     """Reasons at one moment. Jobs that ask for the same thing share the work."""
 
-    def __init__(self, scheduler: Scheduler, now: float) -> None:
-        self._scheduler, self._now = scheduler, now
+    def __init__(self, scheduler: Scheduler, now: float, *, relative_times: bool = True) -> None:
+        """A message that is stored must not say `in 5m`, so without `relative_times` it gives the time of day."""
+        self._scheduler, self._now, self._relative_times = scheduler, now, relative_times
         self._known: dict[Demand, Reason | None] = {}
 
     def reason(self, job: Job) -> Reason:
@@ -40,7 +42,7 @@ class Explainer:
         if demand not in self._known:
             self._known[demand] = why_not_now(scheduler.pool, demand.request, demand.within)
         reason, first = self._known[demand], scheduler.reservation()
-        when = f"in {format_duration(max(first.time - self._now, 0))}" if first and first.time < inf else ""
+        when = self._when(first.time) if first and first.time < inf else ""
         if reason is None:
             if first is None or first.job is job:
                 return Reason("queued", f"{wants}; there is room, and {plural(len(scheduler.queue), 'job')} to serve.")
@@ -53,6 +55,11 @@ class Explainer:
         if first and first.demand == demand and first.after and when:
             return Reason(reason.code, f"{reason.message} First free {when} (job {first.after.id}).")
         return reason
+
+    def _when(self, moment: float) -> str:
+        if self._relative_times:
+            return f"in {format_duration(max(moment - self._now, 0))}"
+        return time.strftime("at %H:%M" if moment - self._now < 86400 else "on %b %d", time.localtime(moment))
 
 
 def run_ahead(scheduler: Scheduler, now: float, on_start: Callable[[Job], bool]) -> None:

@@ -48,6 +48,7 @@ class Allocation(NamedTuple):
 class Report(NamedTuple):
     allocation: tuple[Allocation, ...] = ()
     findings: tuple[Finding, ...] = ()
+    chain: tuple[str, ...] = ()  # the jobs that a live check went through, outermost first
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -61,11 +62,12 @@ class Report(NamedTuple):
     def with_findings(self, *more: Finding) -> Report:
         """With more findings; errors come first."""
         ordered = sorted(dict.fromkeys((*self.findings, *more)), key=lambda finding: finding.severity != ERROR)
-        return Report(self.allocation, tuple(ordered))
+        return self._replace(findings=tuple(ordered))
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "ok": self.ok,
             "allocation": [entry.to_dict() for entry in self.allocation],
             "findings": [finding.to_dict() for finding in self.findings],
+            **({"chain": list(self.chain)} if self.chain else {}),
         }

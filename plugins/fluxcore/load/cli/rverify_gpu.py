@@ -1,0 +1,49 @@
+"""The --gpu-* options of flux run, submit, alloc and batch. rverify is imported only if one of them is used."""
+
+import os
+import runpy
+from typing import Any
+
+from flux.cli.plugin import CLIPlugin
+
+_OPTIONS = (
+    ("sessions", "N", "Share the GPUs: take N sessions on each"),
+    ("memory", "SIZE", "Book this much memory on each GPU, such as 6G"),
+    ("resource", "NAME", "Only GPUs of this name, such as amd.com/gpu or nvidia"),
+    ("job-type", "NAME", "The job's type in the policy"),
+    ("affinity-key", "KEY", "Prefer the node, then the group, that last ran this key"),
+    ("affinity-required", None, "Run nowhere else than that node or group"),
+    ("max-hca", "inf|closest|N", "How many NICs each GPU may use"),
+    ("needs", "NAME=AMOUNT,...", "Counted resources on each node, such as scratch=450G"),
+)
+_SHELL_PATH = "FLUX_SHELL_RC_PATH"
+
+
+def _submission() -> Any:
+    runpy.run_path(os.path.join(os.path.dirname(__file__), "..", "bootstrap.py"))
+    from rverify.plugins.fluxcore import submission
+
+    return submission
+
+
+class RverifyGpuOptions(CLIPlugin):
+    """Options for sched-rverify: GPU sharing, GPU memory and kind, job types, affinity and NICs."""
+
+    def __init__(self, prog: str, prefix: str = "gpu") -> None:
+        super().__init__(prog, prefix=prefix)
+        for name, metavar, text in _OPTIONS:
+            how = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
+            self.add_option(f"--{name}", help=text, **how)
+
+    def modify_jobspec(self, args: Any, jobspec: Any) -> None:
+        names = (name.replace("-", "_") for name, _, _ in _OPTIONS)
+        given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
+        if given:
+            _submission().apply_options(given, jobspec)
+        # A job submitted with --env=-* must still be given its GPUs.
+        if _SHELL_PATH in os.environ and jobspec.environment is not None:
+            jobspec.environment.setdefault(_SHELL_PATH, os.environ[_SHELL_PATH])
+
+    def validate(self, jobspec: Any) -> None:
+        if "rverify" in jobspec.attributes.get("system", {}):
+            _submission().validate(jobspec)

@@ -1,0 +1,61 @@
+"""What the plugins keep in an instance's KVS."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import flux.kvs
+
+from rverify.topology.model import Topology
+
+CONTROLS = "rverify.controls"
+HOMES = "rverify.affinity"
+INHERITED = "rverify.inherited"  # the parent's policy, and what it gave each rank
+
+
+def node_key(rank: int) -> str:
+    """Holds the digest of a rank's kind of node."""
+    return f"rverify.nodes.{rank}"
+
+
+def kind_key(digest: str) -> str:
+    return f"rverify.topologies.{digest}"
+
+
+def publish_topology(handle: Any, rank: int, topology: Topology) -> None:
+    """Only the first node of each kind sends its topology."""
+    digest = hashlib.sha256(repr(topology.node_type).encode()).hexdigest()[:32]
+    known = rank > 0 and flux.kvs.exists(handle, kind_key(digest))
+    put(handle, {node_key(rank): digest, **({} if known else {kind_key(digest): topology.to_dict()})})
+
+
+def get(handle: Any, key: str) -> Any:
+    try:
+        return flux.kvs.get_key_direct(handle, key)
+    except FileNotFoundError:
+        return None
+
+
+def get_many(handle: Any, keys: Iterable[str]) -> Iterator[Any]:
+    """Short values, with all of the lookups in flight at once."""
+    for lookup in [handle.rpc("kvs.lookup", {"key": key, "namespace": "primary", "flags": 0}) for key in keys]:
+        try:
+            yield json.loads(base64.b64decode(lookup.get()["val"]["data"]))
+        except FileNotFoundError:
+            yield None
+
+
+def put(handle: Any, values: Mapping[str, Any], flags: int = 0) -> None:
+    commit(handle, values, flags).get()
+
+
+def commit(handle: Any, values: Mapping[str, Any], flags: int = 0) -> Any:
+    """Returns the future."""
+    transaction = flux.kvs.KVSTxn(handle)
+    for key, value in values.items():
+        transaction.put(key, value)
+    return transaction.commit_async(flags)

@@ -1,0 +1,78 @@
+"""Verify a running process's allocations on its own node, each within the one around it.
+
+Where `check` follows ids through files, this follows the hardware: every layer is read through the topology that its
+own manager sees, and compared by CPU number and GPU identity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from rverify.base.text import named_ids
+from rverify.rspec.hostlist import Hostlist
+from rverify.rspec.idset import IdSet
+from rverify.rspec.resource_set import Holding
+from rverify.topology.model import Topology
+from rverify.verify import node as checks
+from rverify.verify.findings import ERROR, Allocation, Fault, Finding, Report
+
+
+class Layer(NamedTuple):
+    """An allocation on this node. `held` counts within `view`; `seen` is what an instance inside it sees."""
+
+    label: str
+    rank: int
+    host: str
+    held: Holding
+    view: Topology
+    seen: Topology | None = None
+    expiration: float = 0
+
+
+class Process(NamedTuple):
+    """What the innermost layer's process really has. `per_task`: it may have only some of the layer's GPUs."""
+
+    env: Mapping[str, str]
+    accessible: IdSet | None = None
+    per_task: bool = False
+
+
+def check_layers(node: Topology, layers: Sequence[Layer], process: Process | None) -> Report:
+    """`layers` are outermost first."""
+    findings: list[Finding] = []
+    outer: tuple[Layer, Holding] | None = None
+    for layer in layers:
+        held = _on_whole_node(layer, node)
+        faults = list(checks.against_hardware(layer.held, layer.view))
+        if outer:
+            faults += _beyond(layer, held, *outer)
+        if layer.seen:
+            faults += checks.against_view(held, layer.seen, node)
+        if layer is layers[-1]:
+            faults += checks.advice(held, node)
+            faults += checks.against_environment(held.gpus, node, *process) if process else ()
+        where = f"{layer.label}, rank {layer.rank} ({layer.host})"
+        findings += [Finding(code, level, IdSet([layer.rank]), ids, f"{where}: {text}") for code, level, ids, text in faults]
+        outer = layer, held
+    assert outer is not None
+    layer, held = outer
+    allocation = Allocation(IdSet([layer.rank]), Hostlist([layer.host]), held.cores, node.pus_of(held.cores), held.gpus)
+    return Report((allocation,), chain=tuple(layer.label for layer in layers)).with_findings(*findings)
+
+
+def _on_whole_node(layer: Layer, node: Topology) -> Holding:
+    view, ids = layer.view, {gpu.identity: gpu.id for gpu in node.gpus}
+    gpus = (ids.get(view.gpu(gpu).identity, gpu) if gpu in view.gpu_ids else gpu for gpu in layer.held.gpus)
+    return Holding(node.cores_of(view.pus_of(layer.held.cores)), IdSet(gpus))
+
+
+def _beyond(layer: Layer, held: Holding, outer: Layer, outer_held: Holding) -> Iterator[Fault]:
+    for noun, mine, theirs in zip(("core", "GPU"), held, outer_held):
+        if mine - theirs:
+            detail = f"holds {named_ids(noun, mine - theirs)}, but {outer.label} has {named_ids(noun, theirs)}."
+            yield Fault(f"{noun.lower()}-not-in-parent", ERROR, mine - theirs, detail)
+    # Flux learns Slurm's time limit in whole seconds.
+    if outer.expiration and layer.expiration > outer.expiration + 2:
+        detail = f"ends {layer.expiration - outer.expiration:.0f} s after {outer.label}."
+        yield Fault("outlives-parent", ERROR, IdSet(), detail)
