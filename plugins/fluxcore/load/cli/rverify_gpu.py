@@ -16,6 +16,7 @@ _OPTIONS = (
     ("max-hca", "inf|closest|N", "How many NICs each GPU may use"),
     ("needs", "NAME=AMOUNT,...", "Counted resources on each node, such as scratch=450G"),
 )
+_NAMES = [name.replace("-", "_") for name, _, _ in _OPTIONS]
 _SHELL_PATH = "FLUX_SHELL_RC_PATH"
 
 
@@ -35,9 +36,14 @@ class RverifyGpuOptions(CLIPlugin):
             how = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
             self.add_option(f"--{name}", help=text, **how)
 
+    def preinit(self, args: Any) -> None:
+        # With --cc and in bulksubmit, `args` only forwards to the real options, and Flux 0.88 then copies just what it
+        # holds itself. Without this, the options would be dropped in silence.
+        for name in _NAMES:
+            setattr(args, name, getattr(args, name, None))
+
     def modify_jobspec(self, args: Any, jobspec: Any) -> None:
-        names = (name.replace("-", "_") for name, _, _ in _OPTIONS)
-        given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
+        given = {name: value for name in _NAMES if (value := getattr(args, name, None)) is not None}
         if given:
             _submission().apply_options(given, jobspec)
         # A job submitted with --env=-* must still be given its GPUs.
