@@ -71,6 +71,13 @@ def is_vga(card: Element) -> bool:
     return pci_id(card).class_ == _VGA
 
 
+def render_node(card: Element | None, partition: int | None) -> str | None:
+    """A card has one for each partition, or one for all of them."""
+    names = (child.attrs.get("name", "") for child in (card.children if card else ()))
+    nodes = sorted((name for name in names if re.fullmatch("renderD[0-9]+", name)), key=natural_key)
+    return nodes[min(partition or 0, len(nodes) - 1)] if nodes else None
+
+
 def bare_gpu_vendor(card: Element) -> str | None:
     """The vendor, if the PCI class alone shows this to be a GPU that can compute."""
     class_, vendor_id, device = pci_id(card)

@@ -56,6 +56,7 @@ class Gpu:
     nics: tuple[str, ...] = ()  # the closest NICs
     nic_distances: tuple[tuple[str, int], ...] = ()  # every NIC, nearest first; the closest are at 0
     tiles: int = 0  # sub-devices of an Intel card in composite mode
+    render_node: str | None = None  # such as renderD128, if the dump lists it
 
     @property
     def resource(self) -> str:

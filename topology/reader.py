@@ -173,4 +173,5 @@ def _gpu(found: FoundGpu, cpus: Cpus, peers: IdSet, nics: Sequence[tuple[Nic, fr
         nics=tuple(name for name, distance in distances if distance == 0),
         nic_distances=distances,
         tiles=sum(1 for _ in found.anchor.objects()) if found.backend == "ze" else 0,
+        render_node=devices.render_node(found.card, found.partition),
     )

@@ -1,0 +1,128 @@
+"""The health check and the Prolog. slurmd runs them as root, through scripts that clear the environment.
+
+    python -I -m rverify.plugins.slurm.hooks SETTINGS NODE [JOB_ID JOB_GPUS]
+
+Only a finding drains a node. A failure of our own is logged, and the exit status is then 0.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import syslog
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rverify.base.errors import InputError, RverifyError
+from rverify.base.files import write_atomic
+from rverify.base.text import named_ids, printable
+from rverify.binding.environment import nic_variables
+from rverify.binding.nics import MaxHca, NicChooser, parse_max_hca
+from rverify.plugins.slurm.conf import SlurmConf
+from rverify.plugins.slurm.hardware import missing_hardware
+from rverify.plugins.slurm.scontrol import scontrol
+from rverify.plugins.slurm.step import gpu_files
+from rverify.plugins.slurm.traps import NodeConfig
+from rverify.rspec.idset import IdSet
+from rverify.topology.live import live_topology
+from rverify.topology.model import Topology
+from rverify.topology.reader import parse_topology, read_xml
+from rverify.verify.findings import ERROR, Fault
+
+VERSION = 1
+JOB_MUST_NOT_RUN = 42  # the script turns this, and nothing else, into a failure of the Prolog
+
+
+def run_hook(settings: Mapping[str, Any], host: str, job: str | None, job_gpus: str) -> int:
+    conf = SlurmConf(settings["conf"])
+    if host not in conf.nodes or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", host):
+        raise InputError(f"{host!r} is not a node in {conf.path}")
+    topology = _topology(settings.get("topology"), host)
+    config = NodeConfig(conf, host, topology, None)
+    faults = [*missing_hardware(config, topology), *_missing_files(config)]
+    if any(fault.code == "no-io-devices" for fault in faults):
+        raise InputError("hwloc lists no I/O devices here, so the GPUs cannot be checked")
+    if faults:
+        reason = "rverify: " + " ".join(f"{fault.code}: {fault.detail}" for fault in faults)
+        log(f"{host}: {reason}")
+        if settings["drain"]:
+            _drain(host, reason, {"PATH": settings["path"], "SLURM_CONF": conf.path})
+    lines = IdSet.coerce(job_gpus if re.fullmatch(r"[0-9,]{0,1000}", job_gpus) else "", 1024)
+    held = IdSet(config.ids[line] if line < len(config.ids) and not config.autodetect else line for line in lines)
+    lost = held & IdSet.union(fault.ids for fault in faults if fault.code == "gpu-missing")
+    if lost and settings["drain"]:
+        log(f"{host}: job {job} was given {named_ids('GPU', lost)}, so it does not start")
+        return JOB_MUST_NOT_RUN
+    _write_task_table(settings, topology, conf, host)
+    return 0
+
+
+def log(message: str) -> None:
+    syslog.openlog("rverify")
+    syslog.syslog(syslog.LOG_ERR, printable(message))
+    print(printable(message), file=sys.stderr)
+
+
+def _topology(path: str | None, host: str) -> Topology:
+    if path is None:
+        return live_topology(whole_node=True)
+    file = os.path.join(path, f"{host}.xml") if os.path.isdir(path) else path
+    return parse_topology(read_xml(file), file, include_disallowed=True)
+
+
+def _missing_files(config: NodeConfig) -> list[Fault]:
+    gone = [gpu for gpu in config.gpus if not os.path.exists(gpu.file or "")]
+    text = f"the device file {', '.join(gpu.file or '' for gpu in gone)} is gone."
+    return [Fault("gpu-missing", ERROR, config.ids_of(gone), text)] if gone else []
+
+
+def _drain(host: str, reason: str, env: Mapping[str, str]) -> None:
+    """An operator's own reason for draining the node stays."""
+    if not re.search(r"\sState=\S*(DRAIN|FAIL)", scontrol(["show", "node", host], env)):
+        scontrol(["update", f"NodeName={host}", "State=DRAIN", f"Reason={printable(reason)[:1000]}"], env)
+
+
+def _max_hca(settings: Mapping[str, Any]) -> MaxHca:
+    """The flag, else the policy, else `closest`: exporting the closest NICs is what the TaskProlog is for."""
+    data: Mapping[str, Any] = {}
+    if settings.get("policy"):
+        from rverify.placement.policy_file import load_policy
+
+        data = load_policy(settings["policy"]).data
+    return parse_max_hca(settings.get("max_hca_per_gpu") or data.get("max_hca_per_gpu", "closest"))
+
+
+def _write_task_table(settings: Mapping[str, Any], topology: Topology, conf: SlurmConf, host: str) -> None:
+    """All that the TaskProlog needs, so that it parses no XML and asks nobody."""
+    limit, chooser, use = _max_hca(settings), NicChooser(topology), Counter[str]()
+    files, gpus = gpu_files(topology, conf, host), []
+    for gpu in topology.gpus:
+        nics = () if limit == "inf" else chooser.choose([gpu.id], limit, use if isinstance(limit, int) else None)
+        use.update(nics)
+        file = str(files[gpu.id]) if gpu.id in files else None
+        gpus.append({"vendor": gpu.vendor, "index": gpu.index, "uuid": gpu.uuid, "file": file, "nics": nic_variables(topology, nics)})
+    folder = Path(settings["state_dir"])
+    folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+    if folder.stat().st_uid != os.geteuid() or folder.stat().st_mode & 0o022:
+        raise InputError("others can write to this directory, so nothing is put there", str(folder))
+    write_atomic(folder / f"{host}.json", json.dumps({"version": VERSION, "gpus": gpus}), 0o644)
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        path, host, job, job_gpus = [*arguments, "", ""][:4]
+        settings = json.loads(Path(path).read_text(encoding="utf-8"))
+        if settings["version"] > VERSION:
+            raise InputError("written by a newer rverify; run `rverify slurm install` again", path)
+        return run_hook(settings, host, job, job_gpus)
+    except Exception as error:
+        log(f"rverify could not check this node, and drains nothing: {error if isinstance(error, RverifyError) else repr(error)}")
+        return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,134 @@
+"""The files that put the hooks in place. A site's own scripts keep running, first, and keep their say."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
+
+from rverify.base.errors import InputError
+from rverify.plugins.slurm.conf import SlurmConf
+from rverify.plugins.slurm.conf_lines import parse_pairs
+from rverify.plugins.slurm.hooks import JOB_MUST_NOT_RUN, VERSION
+
+_SCRIPTS = {"HealthCheckProgram": "health-check", "Prolog": "prolog", "TaskProlog": "task-prolog"}
+_KEYS = {key.lower(): key for key in (*_SCRIPTS, "HealthCheckInterval")}
+_BEGIN, _END = "# rverify: begin. Undo with: rverify slurm install --uninstall", "# rverify: end"
+_WAS = "#rverify-runs: "
+_INTERVAL = 300
+_HEAD = """#!/bin/sh
+# Written by `rverify slurm install`.
+
+# Slurm runs the scripts that match a pattern in reverse alphabetical order, and stops at the first that fails.
+site() (
+    [ $# -gt 0 ] || exit 0
+    first=$1
+    shift
+    site "$@" && "$first"
+)
+"""
+
+
+class HookSettings(NamedTuple):
+    state_dir: str = "/run/rverify"
+    log: str = "/var/log/rverify-slurm.log"
+    topology: str | None = None
+    policy: str | None = None
+    max_hca_per_gpu: str | int | None = None
+    drain: bool = True
+    timeout: int = 30
+
+
+def hook_files(conf_path: str, settings: HookSettings | None) -> dict[Path, str | None]:
+    """Every file to write, or to remove if it maps to None. Without `settings`, what uninstalls the hooks."""
+    conf_path = os.path.abspath(conf_path)
+    conf, folder = SlurmConf(conf_path), Path(conf_path).parent / "rverify"
+    if re.search(r"[\s#\"*?\[]", str(folder)):
+        raise InputError("Slurm cannot run scripts from a path with spaces, # or wildcards in it", str(folder))
+    originals = {path: _restored(_read(path)) for path in dict.fromkeys([conf_path, *conf.included])}
+    ours = [folder / name for name in ("hooks.json", *_SCRIPTS.values())]
+    if settings is None:
+        return {**{Path(path): text for path, text in originals.items()}, **dict.fromkeys(ours)}
+
+    site: dict[str, list[str]] = {key: [] for key in _KEYS.values()}
+    edited = {Path(path): _with_hooks_set_aside(text, path, site) for path, text in originals.items()}
+    interval = next((value for value in site["HealthCheckInterval"] if value != "0"), _INTERVAL)
+    block = [_BEGIN, *(f"{key}={folder / name}" for key, name in _SCRIPTS.items()), f"HealthCheckInterval={interval}", _END]
+    edited[Path(conf_path)] += "\n" + "".join(f"{line}\n" for line in block)
+    search_path = ":".join([os.path.dirname(shutil.which("scontrol") or "/usr/bin/"), "/usr/bin", "/bin"])
+    stored = {"version": VERSION, "conf": conf_path, "path": search_path, **settings._asdict()}
+    scripts = (
+        _root_script(site["HealthCheckProgram"], ours[0], settings, ""),
+        _root_script(site["Prolog"], ours[0], settings, ' "$SLURM_JOB_ID" "$SLURM_JOB_GPUS"'),
+        _task_script(site["TaskProlog"], settings),
+    )
+    # The scripts come first, so that slurm.conf never names one that is not there.
+    return {ours[0]: json.dumps(stored, indent=2) + "\n", **dict(zip(ours[1:], scripts)), **edited}
+
+
+def _read(path: str) -> str:
+    data = Path(path).read_bytes()
+    if b"\0" in data:
+        raise InputError("Slurm cannot read UTF-16; save it as UTF-8", path)
+    return data.decode(errors="surrogateescape")
+
+
+def _restored(text: str) -> str:
+    text = re.sub(rf"\n{re.escape(_BEGIN)}\n.*?{re.escape(_END)}\n", "", text, flags=re.DOTALL)
+    return re.sub(rf"^{_WAS}", "", text, flags=re.MULTILINE)
+
+
+def _with_hooks_set_aside(text: str, path: str, site: dict[str, list[str]]) -> str:
+    def set_aside(found: re.Match[str]) -> str:
+        number = text.count("\n", 0, found.start()) + 1
+        values = parse_pairs(re.sub(r"\\\r?\n", "", found[0]).partition("#")[0].strip(), path, number)
+        if len(values) > 1:
+            raise InputError(f"put {found[1]} on a line of its own, so that it can be wrapped", path, number)
+        ((key, value),) = values.items()
+        site[_KEYS[key]] += filter(None, [value])
+        return re.sub("^", _WAS, found[0], flags=re.MULTILINE)
+
+    pattern = rf"^(?:[^#\n]*[ \t])?({'|'.join(_KEYS)})[ \t]*=(?:[^\n]*\\\r?\n)*[^\n]*"
+    return re.sub(pattern, set_aside, text, flags=re.MULTILINE | re.IGNORECASE)
+
+
+def _site_calls(patterns: Sequence[str]) -> str:
+    def word(pattern: str) -> str:
+        parts = re.split(r"([*?]|\[[A-Za-z0-9!^-]+\])", pattern)
+        return "".join(part if at % 2 else quote(part) for at, part in enumerate(parts) if part)
+
+    return " && ".join(f"site {word(pattern)}" for pattern in patterns) or "true"
+
+
+def _root_script(site: Sequence[str], settings_file: Path, settings: HookSettings, job_arguments: str) -> str:
+    python = f"{quote(sys.executable)} -I -m rverify.plugins.slurm.hooks {quote(str(settings_file))}"
+    fail = f"[ $verdict = {JOB_MUST_NOT_RUN} ] && exit 1\n" if job_arguments else ""
+    return f"""{_HEAD}
+{_site_calls(site)}
+status=$?
+
+# Nothing of the job's environment reaches the check but these values, which slurmd sets.
+umask 022
+said=$(cd / && /usr/bin/env -i PATH=/usr/bin:/bin timeout -k 2 {settings.timeout:d} \\
+    {python} "$SLURMD_NODENAME"{job_arguments} 2>&1)
+verdict=$?
+[ $verdict = 124 ] && said="rverify timed out after {settings.timeout:d} s, and drains nothing"
+[ -z "$said" ] || printf '%s %s\\n' "$(/bin/date +%FT%T)" "$said" >> {quote(settings.log)}
+{fail}exit $status
+"""
+
+
+def _task_script(site: Sequence[str], settings: HookSettings) -> str:
+    program = quote(os.path.join(os.path.dirname(os.path.abspath(__file__)), "task_prolog.py"))
+    return f"""{_HEAD}
+# Ours prints first, so that what the site's script exports has the last word. Our failure must not kill the task.
+table={quote(settings.state_dir)}/"$SLURMD_NODENAME".json
+[ -r "$table" ] && {quote(sys.executable)} -I -S {program} "$table"
+{_site_calls(site)}
+"""
