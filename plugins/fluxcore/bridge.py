@@ -10,9 +10,9 @@ from typing import Any
 import flux
 import flux.job
 from flux.job import JobID
-from flux.uri import FluxURIResolver
+from flux.uri import FluxURIResolver, JobURI
 
-from rverify.plugins.fluxcore.rpc import attribute, look_up
+from rverify.plugins.fluxcore.rpc import attribute, current_r, look_up
 
 _SECONDS = 60
 
@@ -48,6 +48,23 @@ class _Bridge:
             if not (job and uri):
                 return levels
             handle = flux.Flux(uri)
+
+    def observe(self, uri: str, variables: list[str]) -> list[dict[str, Any]]:
+        """What each broker of an instance sees, and was started with."""
+        handle = flux.Flux(uri)
+        return [
+            {
+                "xml": handle.rpc("resource.topo-get", nodeid=rank).get_str(),
+                "env": handle.rpc("broker.getenv", {"names": variables}, nodeid=rank).get()["env"],
+            }
+            for rank in range(int(handle.attr_get("size")))
+        ]
+
+    def instance_of(self, uri: str, job: str) -> dict[str, Any]:
+        """The R of a job that is an instance, and that instance's URI."""
+        handle = flux.Flux(uri)
+        remote = flux.job.get_job(handle, JobID(job))["annotations"]["user"]["uri"]
+        return {"R": current_r(handle, JobID(job)), "uri": JobURI(remote).local}
 
     def move(self, arguments: Mapping[str, Any]) -> Any:
         """The copy is pinned before the job is cancelled, so a refusal leaves the job running."""

@@ -77,10 +77,10 @@ def from_node(context: Any) -> Origin | None:
     whole = parse_topology(xml, source, include_disallowed=True)
     origin = Origin(xml, source, node, held, None, usable.accessible, {"node": whole.to_dict(), "slurm": slurm})
     brokers = Hostlist.parse(context.attr_get("hostlist"))
+    if FOREIGN_VARIABLE in env and "SLURM_STEP_ID" in slurm:  # no binding tells a simulated node's cores
+        origin.held = held = held._replace(cores=_slurm().job_layer(env, whole).held.cores)
     if context.rank == 0 and "SLURM_JOB_ID" in slurm and len(brokers) > 1 and "SLURM_STEP_ID" in slurm:
-        from rverify.plugins.slurm.current_job import job_as_r
-
-        origin.r = replace(Nesting(job_as_r(env, whole), brokers).instance_r(), hosts=brokers)
+        origin.r = replace(Nesting(_slurm().job_as_r(env, whole), brokers).instance_r(), hosts=brokers)
     elif context.rank == 0 and (path or len(set(brokers)) == 1):
         group = RankGroup(IdSet(range(len(brokers))), IdSet(range(len(held.cores))), held.gpus)
         origin.r = ResourceSet((group,), brokers)
@@ -99,3 +99,10 @@ def narrowed(origin: Origin, r: ResourceSet, rank: int) -> Holding:
 def open_parent(context: Any) -> Any:
     uri = context.attr_get("parent-uri")
     return flux.Flux(uri) if uri and context.attr_get("jobid") else None
+
+
+def _slurm() -> Any:
+    """Only an instance inside a Slurm job pays for this import."""
+    from rverify.plugins.slurm import current_job
+
+    return current_job

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rverify.base.errors import InputError
 from rverify.plugins.fluxcore.loading import flux_command, plugin_environment, without_plugins
 from rverify.rspec.idset import IdSet
+from rverify.topology.model import Topology
 from rverify.topology.reader import parse_topology
 from rverify.topology.restrict import loadable_xml
 
@@ -39,13 +40,18 @@ def start_command(launch: Launch, folder: Path, env: Mapping[str, str]) -> tuple
             raise InputError("has no cores, so Flux cannot run on it", launch.source)
         path.write_text(loadable_xml(launch.xml, launch.source), encoding="utf-8")
         env["FLUX_HWLOC_XMLFILE"] = str(path)
-        # Tasks can be bound only if the topology's CPUs exist here.
-        if launch.nodes or not topology.pus_of(topology.core_ids) <= IdSet(range(os.cpu_count() or 1)):
+        if launch.nodes or not exists_here(topology):
             env["FLUX_HWLOC_XMLFILE_NOT_THISSYSTEM"] = "1"
         if launch.nodes:
             config["fake-resources"] = {"nnodes": launch.nodes, "hwloc-xml-path": str(path), "host-prefix": "node"}
     (folder / "config.json").write_text(json.dumps(config))
     command = [flux_command(), "start", f"--conf={folder / 'config.json'}"]
     if launch.brokers:
+        env["FLUX_IPADDR_INTERFACE"] = "lo"  # nested instances take the made-up names for real nodes, and use TCP
         command += [f"--test-size={launch.brokers}", f"--test-hosts=node[0-{launch.brokers - 1}]"]
     return command, env
+
+
+def exists_here(topology: Topology) -> bool:
+    """Whether this machine has the topology's CPUs, so that tasks can be bound to them."""
+    return topology.pus_of(topology.core_ids) <= IdSet(range(os.cpu_count() or 1))

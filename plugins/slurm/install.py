@@ -45,8 +45,11 @@ class HookSettings(NamedTuple):
     timeout: int = 30
 
 
-def hook_files(conf_path: str, settings: HookSettings | None) -> dict[Path, str | None]:
-    """Every file to write, or to remove if it maps to None. Without `settings`, what uninstalls the hooks."""
+def hook_files(conf_path: str, settings: HookSettings | None, programs: str | None = None) -> dict[Path, str | None]:
+    """Every file to write, or to remove if it maps to None. Without `settings`, what uninstalls the hooks.
+
+    `programs` is where to look for scontrol, in place of PATH.
+    """
     conf_path = os.path.abspath(conf_path)
     conf, folder = SlurmConf(conf_path), Path(conf_path).parent / "rverify"
     if re.search(r"[\s#\"*?\[]", str(folder)):
@@ -61,7 +64,7 @@ def hook_files(conf_path: str, settings: HookSettings | None) -> dict[Path, str 
     interval = next((value for value in site["HealthCheckInterval"] if value != "0"), _INTERVAL)
     block = [_BEGIN, *(f"{key}={folder / name}" for key, name in _SCRIPTS.items()), f"HealthCheckInterval={interval}", _END]
     edited[Path(conf_path)] += "\n" + "".join(f"{line}\n" for line in block)
-    search_path = ":".join([os.path.dirname(shutil.which("scontrol") or "/usr/bin/"), "/usr/bin", "/bin"])
+    search_path = ":".join([os.path.dirname(shutil.which("scontrol", path=programs) or "/usr/bin/"), "/usr/bin", "/bin"])
     stored = {"version": VERSION, "conf": conf_path, "path": search_path, **settings._asdict()}
     scripts = (
         _root_script(site["HealthCheckProgram"], ours[0], settings, ""),

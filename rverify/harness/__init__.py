@@ -1,1 +1,1 @@
-"""The nested-allocation harness and its pytest plugin."""
+"""The nested-allocation harness, and throw-away Flux instances and Slurm clusters to run it on."""

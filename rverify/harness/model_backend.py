@@ -1,0 +1,88 @@
+"""Nest without a resource manager: rverify's allocator and environment, and the real libhwloc's restriction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rverify.base.errors import InputError
+from rverify.binding.environment import job_environment
+from rverify.harness.observed import Observed, OnNode
+from rverify.harness.scenario import Scenario, Wanted
+from rverify.placement.nodes import Inherited, Node
+from rverify.placement.policy import Policy
+from rverify.placement.pool import Pool
+from rverify.placement.reasons import why_not_now
+from rverify.placement.request import ANY, Grant, Request
+from rverify.rspec.idset import IdSet
+from rverify.rspec.resource_set import Holding
+from rverify.topology.model import Topology
+from rverify.topology.reader import parse_topology
+from rverify.topology.restrict import restrict_xml, stock_restrict_xml
+
+
+class _Broker(NamedTuple):
+    xml: str
+    view: Topology
+    offered: Topology  # what its R says, which under the stock restriction is more than it sees
+    inherited: Inherited | None = None
+
+
+class ModelBackend:
+    shrink_seconds = 60.0
+
+    def __init__(self, xml: str, source: str, stock: bool = False) -> None:
+        self.node = parse_topology(xml, source)
+        if not self.node.cores:
+            raise InputError("has no cores, so nothing can be nested on it", source)
+        self._xml, self._source, self._stock = xml, source, stock
+
+    def run(self, scenario: Scenario) -> list[Observed]:
+        top = [_Broker(self._xml, self.node, self.node)] * scenario.nodes
+        return self._run(scenario.allocations, top, scenario.policy, "")
+
+    def _run(self, siblings: Sequence[Wanted], brokers: Sequence[_Broker], policy: Policy, path: str) -> list[Observed]:
+        pool = Pool((Node(rank, f"node{rank}", b.offered, inherited=b.inherited) for rank, b in enumerate(brokers)), policy)
+        observed = []
+        for at, wanted in enumerate(siblings):
+            grants = _allocate(pool, wanted, f"{path}/{at}")
+            inner = [self._nest(brokers[grant.rank], grant, pool) for grant in grants]
+            nodes = [
+                OnNode(g.rank, Holding(g.cores, IdSet(g.gpus)), wanted.sessions, self._env(brokers[g.rank], g), broker.view)
+                for g, broker in zip(grants, inner)
+            ]
+            observed.append(Observed(wanted, nodes, self._run(wanted.allocations, inner, policy, f"{path}/{at}")))
+        return observed
+
+    def _nest(self, parent: _Broker, grant: Grant, pool: Pool) -> _Broker:
+        if self._stock:
+            xml = stock_restrict_xml(parent.xml, grant.cores, source=self._source)
+        else:
+            xml = restrict_xml(parent.xml, grant.cores, grant.gpus, source=self._source)
+        view = offered = parse_topology(xml, "the restricted topology")
+        if self._stock:
+            offered = replace(view, gpus=tuple(replace(self.node.gpu(gpu), cores=IdSet(), core_rings=()) for gpu in grant.gpus))
+        slots = (slot for slot in pool.state(grant.rank).kind.slots if slot.gpu.id in grant.gpus)
+        shares = tuple((slot.gpu.id, grant.need.sessions or slot.limit, slot.device_limit, 0) for slot in slots)
+        return _Broker(xml, view, offered, Inherited(shares))
+
+    def _env(self, parent: _Broker, grant: Grant) -> dict[str, str]:
+        if self._stock:  # as Flux's gpu-affinity does, for every vendor
+            return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, grant.gpus)) or "-1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        return job_environment(parent.view, grant.gpus).apply(self._inherited_env(parent))
+
+    def _inherited_env(self, parent: _Broker) -> dict[str, str]:
+        """A job starts from its parent's environment, which hides the vendors that the parent has none of."""
+        return job_environment(self.node, parent.view.gpu_ids).apply({})
+
+
+def _allocate(pool: Pool, wanted: Wanted, path: str) -> list[Grant]:
+    request = Request.of(nodes=wanted.nodes, cores=wanted.cores, gpus=wanted.gpus, sessions=wanted.sessions)
+    core_mask, gpu_mask = (ANY if ids is None else ids.mask for ids in (wanted.core_ids, wanted.gpu_ids))
+    request = request._replace(need=request.need._replace(core_mask=core_mask, gpu_mask=gpu_mask))
+    grants = pool.allocate(request)
+    if grants is None:
+        reason = why_not_now(pool, request)
+        raise InputError(f"allocation {path} does not fit in its parent beside its siblings: it {reason and reason.message}")
+    return grants

@@ -1,0 +1,35 @@
+"""Named synthetic machines. The files in fixtures/ are these, written by `make fixtures`."""
+
+from __future__ import annotations
+
+from rverify.topology.synthetic import Card, Machine
+
+_GIB = 1 << 30
+_TWO_PAIRS = tuple(Card(n // 2, link=n // 2, nic=f"mlx5_{n}") for n in range(4))
+_SCRAMBLED = (6, 7, 2, 3, 0, 1, 4, 5)  # the cache of each GPU, so that the tree has them as 4, 5, 2, 3, 6, 7, 0, 1
+
+PRESETS = {
+    "two-socket": Machine(2, 8, 2, cards=_TWO_PAIRS),
+    "two-socket-v1": Machine(2, 8, 2, cards=_TWO_PAIRS, version=1),
+    # Its CPUs exist on any test machine, so Flux can really bind to them.
+    "two-cpu": Machine(2, 1, cards=_TWO_PAIRS, shared_memory=True),
+    "l3-scrambled": Machine(
+        1,
+        64,
+        caches=8,
+        cards=tuple(
+            Card(at, "amd", memory=64 * _GIB, link=n // 2, nic=None if n % 2 else f"hsn{n // 2}")
+            for n, at in enumerate(_SCRAMBLED)
+        ),
+    ),
+    "unequal": Machine(
+        1,
+        64,
+        cards=tuple(Card(model=f"Synthetic {size}GB", memory=size * _GIB) for size in (16, 8, 24)),
+    ),
+    "mixed-vendor": Machine(2, 4, cards=(Card(0), Card(0, "amd"), Card(1, "amd", nic="mlx5_0"), Card(1, "intel"))),
+    "partitions": Machine(2, 6, cards=tuple(Card(n, "amd", memory=96 * _GIB, partitions=3, nic=f"hsn{n}") for n in (0, 1))),
+    "bare-pci": Machine(2, 4, cards=tuple(Card(1 - n // 2, bare=True) for n in range(4)), shared_memory=True),
+    "interleaved": Machine(2, 4, 2, cards=_TWO_PAIRS, interleaved=True),
+}
+PRESETS = {name: machine._replace(host=name) for name, machine in PRESETS.items()}
