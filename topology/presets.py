@@ -18,7 +18,7 @@ PRESETS = {
         64,
         caches=8,
         cards=tuple(
-            Card(at, "amd", memory=64 * _GIB, link=n // 2, nic=None if n % 2 else f"hsn{n // 2}")
+            Card(at, "amd", memory=64 * _GIB, link=n // 2, nic=f"hsn{n}")
             for n, at in enumerate(_SCRAMBLED)
         ),
     ),

@@ -19,6 +19,8 @@ from rverify.plugins.fluxcore.loading import require_supported_flux
 from rverify.plugins.fluxcore.start import Launch, start_command
 from rverify.topology.reader import read_xml
 
+_ALL_LOCAL = {"FLUX_IPADDR_INTERFACE": "lo", "FLUX_URI_RESOLVE_LOCAL": "1"}  # only loopback, and never ssh
+
 
 class FluxInstance(Sandbox):
     """`nodes` simulates a cluster on one broker, and `brokers` starts that many real ones, as node0, node1, ...
@@ -58,7 +60,7 @@ class FluxInstance(Sandbox):
         require_supported_flux()
         outside = ("FLUX_URI", "FLUX_JOB_ID", *MASK_VARIABLES)
         env = {name: value for name, value in os.environ.items() if name not in outside and not name.startswith("SLURM_")}
-        command, self.env = start_command(self._launch, self.folder, {**env, "FLUX_IPADDR_INTERFACE": "lo", **self._extra_env})
+        command, self.env = start_command(self._launch, self.folder, {**env, **_ALL_LOCAL, **self._extra_env})
         # The initial program waits on a pipe of ours, so the instance ends when this process does, however that ends.
         program = ["sh", "-c", 'echo "$FLUX_URI"; exec cat >/dev/null']
         self.uri = self.env["FLUX_URI"] = self._spawn([*self._launcher, *command, *self._options, *program])

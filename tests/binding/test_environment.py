@@ -1,0 +1,68 @@
+import subprocess
+from dataclasses import replace
+from itertools import combinations
+
+import pytest
+from support import node, reported, xml
+
+from rverify import IdSet, InputError, job_environment
+from rverify.binding.devices import device_files
+from rverify.binding.environment import Environment, Share
+from rverify.binding.masks import read_masks
+from rverify.binding.nics import NicChooser
+
+
+@pytest.mark.parametrize("name", ["two-socket", "mixed-vendor", "partitions"])
+def test_the_runtimes_read_back_what_was_selected(name):
+    topology = node(name)
+    stale = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"), "1")
+    for gpus in (IdSet(ids) for count in range(4) for ids in combinations(topology.gpu_ids, count)):
+        for accessible in (None, gpus | IdSet([3])):
+            env = job_environment(topology, gpus, accessible=accessible).apply(stale)
+            assert read_masks(topology, env, accessible).gpus == gpus, env
+
+
+def test_numbering_within_a_device_cgroup():
+    assert reported("env", xml("two-socket"), "--gpus", "2-3", "--relative-gpus")["set"]["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert reported("env", xml("two-socket"), "--gpus", 3, "--accessible", "1,3")["set"]["CUDA_VISIBLE_DEVICES"] == "1"
+    with pytest.raises(InputError, match="device cgroup"):
+        job_environment(node("two-socket"), [0], accessible=[1])
+
+
+def test_mps_limits_for_a_shared_request():
+    env = job_environment(node("unequal"), [2], shares={2: Share(2, 8, 6 << 30)}).set
+    assert (env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"], env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"]) == ("25", "0=6144M")
+
+
+def test_nic_variables():
+    fabric = reported("env", xml("two-socket"), "--gpus", 1, "--max-hca-per-gpu", 2)["set"]
+    assert (fabric["UCX_NET_DEVICES"], fabric["NCCL_IB_HCA"]) == ("mlx5_1:1,mlx5_0:1", "=mlx5_1:1,mlx5_0:1")
+    assert reported("env", xml("partitions"), "--gpus", 4, "--max-hca-per-gpu", 0)["set"]["FI_CXI_DEVICE_NAME"] == "cxi1"
+    assert "UCX_NET_DEVICES" not in reported("env", xml("two-socket"), "--gpus", 1)["set"]
+
+
+def test_nics_rank_by_distance_then_use_then_name():
+    chooser = NicChooser(node("two-socket"))
+    assert chooser.choose([0], 3) == ("mlx5_0", "mlx5_1", "mlx5_2")
+    assert chooser.choose([0], 3, {"mlx5_0": 9, "mlx5_2": 1}) == ("mlx5_0", "mlx5_1", "mlx5_3")
+
+
+def test_shell_output_keeps_text_as_text():
+    value = "a b'; echo $(id) `id`"
+    script = Environment({"X": value}).to_shell() + 'printf %s "$X"'
+    assert subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout == value
+
+
+def test_device_files_come_from_the_drivers_records(tmp_path):
+    topology = node("mixed-vendor")
+    record = tmp_path / "proc/driver/nvidia/gpus" / topology.gpu(0).pci / "information"
+    record.parent.mkdir(parents=True)
+    record.write_text("Model: x\nDevice Minor: \t 5\n")
+    (tmp_path / "sys/bus/pci/devices" / topology.gpu(2).pci / "drm/renderD131").mkdir(parents=True)
+    assert device_files(topology, tmp_path) == {0: tmp_path / "dev/nvidia5", 2: tmp_path / "dev/dri/renderD131"}
+
+
+def test_a_mig_instance_is_selected_by_uuid():
+    whole = node("unequal")
+    topology = replace(whole, gpus=tuple(replace(gpu, uuid=f"MIG-{gpu.id}") for gpu in whole.gpus))
+    assert job_environment(topology, [1]).set["CUDA_VISIBLE_DEVICES"] == "MIG-1"

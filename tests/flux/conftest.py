@@ -1,0 +1,7 @@
+import pytest
+from flux_support import starter
+
+
+@pytest.fixture
+def start(flux_instance):
+    return starter(flux_instance)

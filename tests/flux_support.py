@@ -1,0 +1,62 @@
+"""Shorthand for driving a `FluxInstance`."""
+
+import json
+
+from support import RVERIFY, xml
+
+MOCK = "--setattr=system.exec.test.run_duration=600s"
+
+
+class Flux:
+    def __init__(self, instance):
+        self.instance, self.run, self.out, self.wait_until = instance, instance.run, instance.out, instance.wait_until
+
+    def flux(self, *args):
+        return self.out("flux", *args)
+
+    def submit(self, *args):
+        """Jobs that hold their resources and run nothing."""
+        ids = self.flux("submit", MOCK, *args, "true").replace("ƒ", "f").split()
+        return ids[0] if len(ids) == 1 else ids
+
+    def start(self, *args):
+        return self.submit("--wait-event=start", *args)
+
+    def field(self, job, name):
+        return self.flux("jobs", "-no", f"{{{name}}}", job)
+
+    def reason(self, job, code=""):
+        self.wait_until(lambda: self.field(job, "sched.reason_pending").startswith(code or tuple("abcdefghijklmnopqrstuvwxyz")), code)
+        return self.field(job, "sched.reason_pending")
+
+    def started(self, job):
+        self.flux("job", "wait-event", "-t", 30, job, "start")
+        return self.where(job)
+
+    def r(self, job):
+        return json.loads(self.flux("job", "info", job, "R"))
+
+    def where(self, job):
+        return [(node["host"], node["gpus"]) for node in self.ask("why", job)["nodes"]]
+
+    def rverify(self, *args, **options):
+        return self.run(RVERIFY, *args, **options)
+
+    def ask(self, *args):
+        return json.loads(self.rverify(*args, "--json").stdout)
+
+    def sessions(self):
+        return [gpu["sessions"] for gpu in self.ask("status")["gpus"]]
+
+    def end(self, *jobs):
+        self.flux("cancel", *jobs)
+        for job in jobs:
+            self.flux("job", "wait-event", "-t", 30, job, "clean")
+
+    def script(self, name, text):
+        (self.instance.folder / name).write_text(f"set -e\n{text}\n")
+        return self.instance.folder / name
+
+
+def starter(flux_instance):
+    return lambda machine, **options: Flux(flux_instance(xml(machine), **options))

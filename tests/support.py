@@ -1,0 +1,75 @@
+"""What the tests share: paths, and the real command driven from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rverify import load_topology
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "fixtures"
+RVERIFY = str(Path(sys.executable).with_name("rverify"))
+
+# Dumps of real machines belong to other projects, so they are not in the repository.
+REAL = Path(os.environ.get("RVERIFY_REAL_TOPOLOGIES", ROOT.parent / "shared" / "topologies"))
+EVERY_XML = [*sorted(FIXTURES.glob("*.xml")), *sorted(REAL.glob("*.xml"))]
+
+
+def xml(name):
+    return FIXTURES / f"{name}.xml"
+
+
+def node(name):
+    return load_topology(xml(name))
+
+
+def rverify(*args, status=0, stdin="", env=None, timeout=120):
+    done = subprocess.run(
+        [RVERIFY, *map(str, args)],
+        input=stdin,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def reported(*args, **options):
+    return json.loads(rverify(*args, "--json", **options).stdout)
+
+
+def write(path, value):
+    """Text as it is, and anything else as JSON."""
+    path.write_text(value if isinstance(value, str) else json.dumps(value))
+    return path
+
+
+def r_dict(*groups, hosts="n0", **execution):
+    """Each group is (ranks, cores) or (ranks, cores, gpus)."""
+    lite = [{"rank": ranks, "children": dict(zip(("core", "gpu"), ids))} for ranks, *ids in groups]
+    return {"version": 1, "execution": {"R_lite": lite, "nodelist": [hosts], **execution}}
+
+
+def codes(report, severity="error"):
+    findings = report["findings"] if isinstance(report, dict) else report.to_dict()["findings"]
+    return {finding["code"]: finding["ids"] for finding in findings if finding["severity"] == severity}
+
+
+def limits(*counts, **policy):
+    """A policy with one session limit for all GPUs, or one for each."""
+    rules = [{"max_sessions": n, **({"ids": gpu} if len(counts) > 1 else {})} for gpu, n in enumerate(counts)]
+    return {**policy, "nodes": [{"gpus": rules}, *policy.get("nodes", ())]}
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
