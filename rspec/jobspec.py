@@ -49,7 +49,9 @@ def read_jobspec(data: Any) -> Jobspec:
         raise InputError(f"the jobspec's duration must be a number of seconds, not {quoted(duration)}")
     gpus = found["gpu"].least if "gpu" in found else 0
     name = _mapping(system, "job").get("name") or _command(data)
-    return Jobspec(found.get("node"), found["slot"], found["core"].least, gpus, exclusive, duration or None, str(name), system)
+    return Jobspec(
+        found.get("node"), found["slot"], found["core"].least, gpus, exclusive, duration or None, str(name), system
+    )
 
 
 def _collect(resources: Any, found: dict[str, Count], times: int, depth: int) -> bool:

@@ -136,7 +136,9 @@ class ResourceSet:
     def _combined(self, other: ResourceSet, combine: Callable[[IdSet, IdSet], IdSet]) -> ResourceSet:
         common = self.ranks & other.ranks
         if self.hosts_of(common) != other.hosts_of(common):
-            raise InputError(f"ranks {common} are {self.hosts_of(common)} in one R, {other.hosts_of(common)} in the other")
+            raise InputError(
+                f"ranks {common} are {self.hosts_of(common)} in one R, {other.hosts_of(common)} in the other"
+            )
         whole = self._widened(other) if combine is operator.or_ else self
         results = (
             (part, Holding(*map(combine, mine or Holding(), theirs or Holding())))

@@ -75,7 +75,9 @@ class Control:
         """Lay settings, written as a policy, over the configured one. `reset` first drops all earlier settings."""
         from rverify.placement.policy_file import parse_policy
 
-        valid = {key: value for key, value in parse_policy(dict(settings), "the settings").data.items() if key != "version"}
+        valid = {
+            key: value for key, value in parse_policy(dict(settings), "the settings").data.items() if key != "version"
+        }
         return self._service.command("set", {"settings": valid, "reset": reset})
 
     def hold(self, job: str | int) -> Reply:

@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 

@@ -26,7 +26,10 @@ class Flux:
         return self.flux("jobs", "-no", f"{{{name}}}", job)
 
     def reason(self, job, code=""):
-        self.wait_until(lambda: self.field(job, "sched.reason_pending").startswith(code or tuple("abcdefghijklmnopqrstuvwxyz")), code)
+        self.wait_until(
+            lambda: self.field(job, "sched.reason_pending").startswith(code or tuple("abcdefghijklmnopqrstuvwxyz")),
+            code,
+        )
         return self.field(job, "sched.reason_pending")
 
     def started(self, job):

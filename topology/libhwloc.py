@@ -21,13 +21,21 @@ from rverify.rspec.idset import IdSet
 
 LIBRARY_VARIABLE = "RVERIFY_LIBHWLOC"
 _SONAMES = ("libhwloc.so.15", "libhwloc.so", "libhwloc.so.5")
-_INSTALL = f"Install hwloc 2 (Debian, Ubuntu: libhwloc15; EL, Fedora: hwloc-libs), or set {LIBRARY_VARIABLE} to its path"
+_INSTALL = (
+    f"Install hwloc 2 (Debian, Ubuntu: libhwloc15; EL, Fedora: hwloc-libs), or set {LIBRARY_VARIABLE} to its path"
+)
 
 _KEEP_ALL, _KEEP_STRUCTURE, _KEEP_IMPORTANT = 0, 2, 3
 _INCLUDE_DISALLOWED = 1
 _ADAPT_IO = 4
 _RESTRICT_SECONDS, _DISCOVER_SECONDS = 20, 120
-_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+_MASKS = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+)
 _DONE = b"\0done\0"
 
 

@@ -17,10 +17,7 @@ PRESETS = {
         1,
         64,
         caches=8,
-        cards=tuple(
-            Card(at, "amd", memory=64 * _GIB, link=n // 2, nic=f"hsn{n}")
-            for n, at in enumerate(_SCRAMBLED)
-        ),
+        cards=tuple(Card(at, "amd", memory=64 * _GIB, link=n // 2, nic=f"hsn{n}") for n, at in enumerate(_SCRAMBLED)),
     ),
     "unequal": Machine(
         1,
@@ -28,7 +25,9 @@ PRESETS = {
         cards=tuple(Card(model=f"Synthetic {size}GB", memory=size * _GIB) for size in (16, 8, 24)),
     ),
     "mixed-vendor": Machine(2, 4, cards=(Card(0), Card(0, "amd"), Card(1, "amd", nic="mlx5_0"), Card(1, "intel"))),
-    "partitions": Machine(2, 6, cards=tuple(Card(n, "amd", memory=96 * _GIB, partitions=3, nic=f"hsn{n}") for n in (0, 1))),
+    "partitions": Machine(
+        2, 6, cards=tuple(Card(n, "amd", memory=96 * _GIB, partitions=3, nic=f"hsn{n}") for n in (0, 1))
+    ),
     "bare-pci": Machine(2, 4, cards=tuple(Card(1 - n // 2, bare=True) for n in range(4)), shared_memory=True),
     "interleaved": Machine(2, 4, 2, cards=_TWO_PAIRS, interleaved=True),
 }

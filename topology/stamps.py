@@ -93,4 +93,6 @@ def _read(element: Element) -> dict[str, str]:
 
 def _write(element: Element, values: dict[str, object]) -> None:
     element.infos = [info for info in element.infos if not info[0].startswith(_PREFIX)]
-    element.infos += [(_PREFIX + name, str(value)) for name, value in values.items() if value not in (None, "", IdSet())]
+    element.infos += [
+        (_PREFIX + name, str(value)) for name, value in values.items() if value not in (None, "", IdSet())
+    ]

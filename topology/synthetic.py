@@ -1,6 +1,6 @@
 """Write hwloc XML for a machine that is only described.
 
-    xml = synthesize(Machine(packages=2, cores=8, cards=(Card(at=0), Card(at=1, vendor="amd"))))
+xml = synthesize(Machine(packages=2, cores=8, cards=(Card(at=0), Card(at=1, vendor="amd"))))
 """
 
 from __future__ import annotations
@@ -29,7 +29,9 @@ class _Vendor(NamedTuple):
 VENDORS = {
     "nvidia": _Vendor("0302 [10de:20b0]", "nvml", "NVML", "1", "GPUModel", "", "NVLinkBandwidth"),
     "amd": _Vendor("0380 [1002:7408]", "rsmi", "RSMI", "1", "GPUModel", "RSMIVRAMSize", "XGMIBandwidth"),
-    "intel": _Vendor("0380 [8086:0bd6]", "ze", "LevelZero", "5", "LevelZeroModel", "LevelZeroHBMSize", "XeLinkBandwidth"),
+    "intel": _Vendor(
+        "0380 [8086:0bd6]", "ze", "LevelZero", "5", "LevelZeroModel", "LevelZeroHBMSize", "XeLinkBandwidth"
+    ),
 }
 
 
@@ -66,7 +68,11 @@ def synthesize(machine: Machine) -> str:
     if min(machine.packages, machine.cores, machine.threads) < 1 or machine.cores % (machine.caches or 1):
         raise InputError("a machine needs a package, a core and a thread, and its caches must divide its cores evenly")
     cores = machine.packages * machine.cores
-    if cores > MAX_CORES or cores * machine.threads > MAX_DEVICE_ID or sum(c.partitions for c in machine.cards) > MAX_GPUS:
+    if (
+        cores > MAX_CORES
+        or cores * machine.threads > MAX_DEVICE_ID
+        or sum(c.partitions for c in machine.cards) > MAX_GPUS
+    ):
         raise InputError(f"the limits are {MAX_CORES:,} cores, {MAX_DEVICE_ID:,} CPUs and {MAX_GPUS:,} GPUs")
     if any(not 0 <= card.at < places or card.vendor not in VENDORS for card in machine.cards):
         raise InputError(f"each card needs a place from 0 to {places - 1}, and one of the vendors {', '.join(VENDORS)}")
@@ -92,7 +98,10 @@ class _Writer:
 
     def _package(self, holder: Element, index: int) -> list[Element]:
         machine = self._machine
-        cores, numa = range(index * machine.cores, (index + 1) * machine.cores), 1 << index * (not machine.shared_memory)
+        cores, numa = (
+            range(index * machine.cores, (index + 1) * machine.cores),
+            1 << index * (not machine.shared_memory),
+        )
         if machine.version == 1 and not machine.shared_memory:
             holder = self._with_memory(holder, index, cores)
         package = self._cpu_object(holder, "Package", index, cores, numa)
@@ -102,7 +111,9 @@ class _Writer:
         for first in range(0, machine.cores, size):
             place = package
             if machine.caches:
-                place = self._cpu_object(package, "L3Cache" if machine.version == 2 else "Cache", None, cores[first:][:size], numa)
+                place = self._cpu_object(
+                    package, "L3Cache" if machine.version == 2 else "Cache", None, cores[first:][:size], numa
+                )
                 place.attrs.update(cache_size=str(32 << 20), depth="3", cache_linesize="64", cache_type="0")
             for core in cores[first:][:size]:
                 element = self._cpu_object(place, "Core", core, [core], numa)
@@ -122,7 +133,9 @@ class _Writer:
         linked: dict[str, list[tuple[Element, int | None]]] = {}
         for position, card in enumerate(self._machine.cards):
             vendor, domain = VENDORS[card.vendor], f"{position + 1:04x}"
-            bridge = self._object(places[card.at], "Bridge", bridge_type="0-1", depth="0", bridge_pci=f"{domain}:[00-0f]")
+            bridge = self._object(
+                places[card.at], "Bridge", bridge_type="0-1", depth="0", bridge_pci=f"{domain}:[00-0f]"
+            )
             device = self._pci(bridge, f"{domain}:01:00.0", vendor.pci_type)
             device.infos.append(("PCIDevice", card.model))
             for _ in range(0 if card.bare else card.partitions):
@@ -152,7 +165,10 @@ class _Writer:
         attrs = {"type": "OSDev", "nbobjs": str(len(ends)), "kind": "9", "name": name, "indexing": "gp"}
         matrix = self._root.add("distances2", attrs)
         rows = [("indexes", [end.attrs["gp_index"] for end, _ in ends])]
-        rows += [("u64values", ["50000" if link is not None and link == other else "0" for _, other in ends]) for _, link in ends]
+        rows += [
+            ("u64values", ["50000" if link is not None and link == other else "0" for _, other in ends])
+            for _, link in ends
+        ]
         for tag, words in rows:
             text = " ".join(words) + " "
             matrix.add(tag, {"length": str(len(text))}).text = text
@@ -165,7 +181,9 @@ class _Writer:
 
     def _cpu_object(self, parent: Element, kind: str, index: int | None, cores: Sequence[int], numa: int) -> Element:
         pus = sum(1 << pu for core in cores for pu in self._pus(core))
-        return self._object(parent, kind, **({} if index is None else {"os_index": str(index)}), **self._sets(pus, numa))
+        return self._object(
+            parent, kind, **({} if index is None else {"os_index": str(index)}), **self._sets(pus, numa)
+        )
 
     def _sets(self, pus: int, numa: int) -> dict[str, str]:
         names = ("", "complete_", "allowed_") if self._machine.version == 1 else ("", "complete_")

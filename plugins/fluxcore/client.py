@@ -33,17 +33,25 @@ class Bridge:
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         try:
-            print(json.dumps({"uri": self._uri, "call": name, "arguments": arguments}), file=self._process.stdin, flush=True)
+            print(
+                json.dumps({"uri": self._uri, "call": name, "arguments": arguments}),
+                file=self._process.stdin,
+                flush=True,
+            )
             reply = json.loads(self._process.stdout.readline())
         except (BrokenPipeError, ValueError):
-            raise UnavailableError("`flux python` could not run rverify's helper; Flux 0.88 or later is needed") from None
+            raise UnavailableError(
+                "`flux python` could not run rverify's helper; Flux 0.88 or later is needed"
+            ) from None
         if "result" in reply:
             return reply["result"]
         if not reply["connected"]:
             cure = "Run this inside one, or give --uri; for `rverify run`, give --state-dir"
             raise UnavailableError(f"cannot reach a Flux instance: {reply['error']}. {cure}")
         if reply["errno"] == errno.ENOSYS:
-            raise SchedulerAbsentError("this Flux instance does not run sched-rverify. Start one with: rverify flux start")
+            raise SchedulerAbsentError(
+                "this Flux instance does not run sched-rverify. Start one with: rverify flux start"
+            )
         if reply["errno"] == errno.EPERM:
             raise InputError("only the owner of the Flux instance can do that")
         raise (InputError if reply["errno"] in (None, errno.EINVAL) else UnavailableError)(reply["error"])

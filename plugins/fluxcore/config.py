@@ -1,9 +1,9 @@
 """The `[rverify]` table of Flux's configuration.
 
-    [rverify]
-    verify = "drain"          # or "warn", or "off"
-    restrict = true
-    policy-file = "/etc/flux/gpus.yaml"   # or an [rverify.policy] table
+[rverify]
+verify = "drain"          # or "warn", or "off"
+restrict = true
+policy-file = "/etc/flux/gpus.yaml"   # or an [rverify.policy] table
 """
 
 from __future__ import annotations
@@ -41,14 +41,18 @@ def read_config(flux_config: Mapping[str, Any], inherited: Mapping[str, Any] | N
         if key not in _KINDS:
             raise InputError(f"unknown key rverify.{key}{suggestion(key, _KINDS)}", "Flux's config")
         if not isinstance(value, _KINDS[key]) or (key == "verify" and value not in VERIFY):
-            wanted = {"verify": "drain, warn or off", "restrict": "true or false", "policy": "a table"}.get(key, "a path")
+            wanted = {"verify": "drain, warn or off", "restrict": "true or false", "policy": "a table"}.get(
+                key, "a path"
+            )
             raise InputError(f"rverify.{key} must be {wanted}, not {quoted(value)}", "Flux's config")
     if "policy" in table and "policy-file" in table:
         raise InputError("give rverify.policy or rverify.policy-file, not both", "Flux's config")
     defaults = {key: value for key, value in (inherited or {}).items() if key in ("verify", "restrict")}
     execution = flux_config.get("exec", {})
     constrained = bool(execution.get("sdexec-constrain-resources"))
-    return Config(**{**defaults, **{key.replace("-", "_"): value for key, value in table.items()}}, constrained=constrained)
+    return Config(
+        **{**defaults, **{key.replace("-", "_"): value for key, value in table.items()}}, constrained=constrained
+    )
 
 
 def validated_policy(config: Config) -> dict[str, Any] | None:
@@ -58,7 +62,9 @@ def validated_policy(config: Config) -> dict[str, Any] | None:
     python = os.environ.get(PYTHON_VARIABLE, sys.executable)
     request = json.dumps({"file": config.policy_file, "table": config.policy})
     try:
-        done = subprocess.run([python, "-I", "-m", __name__], input=request, capture_output=True, text=True, timeout=_SECONDS)
+        done = subprocess.run(
+            [python, "-I", "-m", __name__], input=request, capture_output=True, text=True, timeout=_SECONDS
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnavailableError(f"cannot validate the policy with {python} ({PYTHON_VARIABLE}): {error}") from None
     if done.returncode:

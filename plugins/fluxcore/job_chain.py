@@ -33,19 +33,28 @@ def check_flux_job(env: Mapping[str, str], topology: Topology | None = None) -> 
     # Outside any job there is no mask to judge, and an initial program has that of the instance's own job.
     affinity = levels[-1].get("affinity")
     has_mask = levels[-1]["job"] and affinity != "off"
-    return check_layers(node, layers, Process(env, accessible, per_task=affinity not in (None, "on")) if has_mask else None)
+    return check_layers(
+        node, layers, Process(env, accessible, per_task=affinity not in (None, "on")) if has_mask else None
+    )
 
 
 def _layer(level: Mapping[str, Any], view: Topology, seen: Topology | None) -> Layer:
     r, rank = ResourceSet.from_dict(level.get("R") or level["instance"]).with_shared_gpus(), level["rank"]
     label = f"Flux job {level['job']}" if level["job"] else "this Flux instance"
-    return Layer(label, rank, r.hosts_of(IdSet([rank]))[0] if rank in r.ranks else "?", r.holding(rank), view, seen, r.expiration)
+    return Layer(
+        label, rank, r.hosts_of(IdSet([rank]))[0] if rank in r.ranks else "?", r.holding(rank), view, seen, r.expiration
+    )
 
 
-def _slurm_layers(slurm: Mapping[str, str], env: Mapping[str, str], node: Topology, top: Topology, rank: int) -> list[Layer]:
+def _slurm_layers(
+    slurm: Mapping[str, str], env: Mapping[str, str], node: Topology, top: Topology, rank: int
+) -> list[Layer]:
     if "SLURM_JOB_ID" not in slurm:
         return []
     from rverify.plugins.slurm.current_job import job_layer
 
     job = job_layer({**env, **slurm}, node)
-    return [job, Layer("the top Flux instance", rank, job.host, Holding(top.core_ids, top.gpu_ids), top, None, job.expiration)]
+    return [
+        job,
+        Layer("the top Flux instance", rank, job.host, Holding(top.core_ids, top.gpu_ids), top, None, job.expiration),
+    ]

@@ -21,13 +21,13 @@ _SEARCH_PATHS = {
     "FLUX_CLI_PLUGINPATH": ("cli",),
     "FLUX_SHELL_RC_PATH": ("shell",),
 }
-_STUB = '''# Written by `rverify flux install`. Run that again if rverify moves.
+_STUB = """# Written by `rverify flux install`. Run that again if rverify moves.
 import os
 import runpy
 
 os.environ.setdefault({variable!r}, {python!r})
 globals().update({{name: value for name, value in runpy.run_path({path!r}).items() if not name.startswith("__")}})
-'''
+"""
 
 
 def flux_command() -> str:
@@ -45,7 +45,9 @@ def require_supported_version(flux_version_output: str) -> None:
     found = re.search(r"libflux-core:\s+(([0-9]+)\.([0-9]+)\S*)", flux_version_output)
     if found is None or (int(found[2]), int(found[3])) < OLDEST:
         this = f"flux-core {found[1]}" if found else "not flux-core (PyPI's package of that name is another project)"
-        raise UnavailableError(f"the `flux` on PATH is {this}; the plugins need flux-core {OLDEST[0]}.{OLDEST[1]} or later")
+        raise UnavailableError(
+            f"the `flux` on PATH is {this}; the plugins need flux-core {OLDEST[0]}.{OLDEST[1]} or later"
+        )
 
 
 def plugin_environment(env: Mapping[str, str], *, scheduler: bool = True) -> dict[str, str]:
@@ -66,7 +68,9 @@ def without_plugins(env: Mapping[str, str]) -> dict[str, str]:
 
 def system_files(*, scheduler: bool = True) -> dict[Path, str | None]:
     """What `flux install` writes, by path. None stands for a file that must not be there."""
-    config, modules = (Path(_flux("config", "builtin", key).strip().split(":")[0]) for key in ("confdir", "module_path"))
+    config, modules = (
+        Path(_flux("config", "builtin", key).strip().split(":")[0]) for key in ("confdir", "module_path")
+    )
 
     def stub(path: str) -> str:
         return _STUB.format(variable=PYTHON_VARIABLE, python=sys.executable, path=str(LOAD / path))
@@ -76,7 +80,9 @@ def system_files(*, scheduler: bool = True) -> dict[Path, str | None]:
         config / "cli/plugins/rverify_gpu.py": stub("cli/rverify_gpu.py"),
         config / "shell/lua.d/rverify.lua": (LOAD / "shell/rverify.lua").read_text(),
         modules / "sched-rverify.py": stub("modules/sched-rverify.py"),
-        config / "modprobe/modprobe.d/rverify.toml": (LOAD / "scheduler/modprobe.d/rverify.toml").read_text() if scheduler else None,
+        config / "modprobe/modprobe.d/rverify.toml": (LOAD / "scheduler/modprobe.d/rverify.toml").read_text()
+        if scheduler
+        else None,
     }
 
 

@@ -36,7 +36,9 @@ class Nesting:
         """What a broker has, in the parent's numbering. Brokers on one node divide it."""
         position, part, parts = self.seat(rank)
         cores, gpus = self._job.holding(self._job.ranks.select(IdSet([position])).first)
-        return Holding(slice_of(cores, part, parts) or cores.select(IdSet([part % len(cores)])), slice_of(gpus, part, parts))
+        return Holding(
+            slice_of(cores, part, parts) or cores.select(IdSet([part % len(cores)])), slice_of(gpus, part, parts)
+        )
 
     def instance_r(self) -> ResourceSet:
         """Ranks and cores count from 0, and GPUs keep their ids. Shared GPUs are ordinary ones here.
@@ -62,7 +64,9 @@ class Nesting:
             return None
         seats = map(self.seat, range(self._size))
         nodes = ((self._share.nodes[position], parts) for position, _, parts in seats)
-        return [node._replace(resources={name: n // parts for name, n in node.resources.items()}) for node, parts in nodes]
+        return [
+            node._replace(resources={name: n // parts for name, n in node.resources.items()}) for node, parts in nodes
+        ]
 
 
 def slice_of(ids: IdSet, part: int, parts: int) -> IdSet:

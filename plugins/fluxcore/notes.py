@@ -44,7 +44,10 @@ def launch_table(view: Topology, accessible: IdSet | None, *, simulated: bool, c
         }
         for gpu in view.gpus
     ]
-    nics = {nic.name: {"kind": nic.kind, "device": next(iter(nic_variables(view, [nic.name]).values()))} for nic in view.nics}
+    nics = {
+        nic.name: {"kind": nic.kind, "device": next(iter(nic_variables(view, [nic.name]).values()))}
+        for nic in view.nics
+    }
     table = {
         "version": VERSION,
         "simulated": simulated,

@@ -22,7 +22,14 @@ from rverify.topology.reader import parse_topology, read_xml
 
 FOREIGN_VARIABLE = "FLUX_HWLOC_XMLFILE_NOT_THISSYSTEM"
 XML_VARIABLE = "FLUX_HWLOC_XMLFILE"
-_SLURM_VARIABLES = ("SLURM_CONF", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURMD_NODENAME")
+_SLURM_VARIABLES = (
+    "SLURM_CONF",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "SLURM_STEP_GPUS",
+    "SLURM_JOB_GPUS",
+    "SLURMD_NODENAME",
+)
 
 
 @dataclass
@@ -92,7 +99,9 @@ def narrowed(origin: Origin, r: ResourceSet, rank: int) -> Holding:
     mine, usable = r.holding(rank), origin.held
     neighbours = r.hosts.positions(r.hosts[rank])
     if len(usable.cores) >= len(mine.cores) * len(neighbours) > len(mine.cores):
-        usable = usable._replace(cores=slice_of(usable.cores, neighbours.positions(IdSet([rank])).first, len(neighbours)))
+        usable = usable._replace(
+            cores=slice_of(usable.cores, neighbours.positions(IdSet([rank])).first, len(neighbours))
+        )
     return Holding(usable.cores, usable.gpus & mine.gpus)
 
 

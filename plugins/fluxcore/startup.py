@@ -67,7 +67,9 @@ class Startup:
             ours = {"norestrict": True, "noverify": True, "rediscover": True}
             handle.rpc("config.load", {**config, "resource": {**config.get("resource", {}), **ours}}).get()
         if self._is_nested:
-            stored.put(handle, {stored.INHERITED: {"version": 1, **self._inherited, **(origin.inherited if origin else {})}})
+            stored.put(
+                handle, {stored.INHERITED: {"version": 1, **self._inherited, **(origin.inherited if origin else {})}}
+            )
 
     def verify(self) -> None:
         context, origin = self._context, self._origin

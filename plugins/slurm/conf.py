@@ -64,12 +64,16 @@ class SlurmConf:
         for at, line in enumerate(self.gres_lines):
             hosts = _expanded(line, "nodename", MAX_NAMES * 10 - named) if "nodename" in line.values else None
             named += len(hosts or ())
-            for lines in [self._everywhere] if hosts is None else (self._gres_of.setdefault(host, []) for host in hosts):
+            for lines in (
+                [self._everywhere] if hosts is None else (self._gres_of.setdefault(host, []) for host in hosts)
+            ):
                 lines.append(at)
 
     def has(self, setting: str, word: str) -> bool:
         """Whether a comma list, such as SlurmdParameters, has a word in it."""
-        return word.lower() in (part.strip().rpartition("/")[2] for part in self.settings.get(setting, "").lower().split(","))
+        return word.lower() in (
+            part.strip().rpartition("/")[2] for part in self.settings.get(setting, "").lower().split(",")
+        )
 
     @property
     def constrains_devices(self) -> bool:
@@ -85,7 +89,9 @@ class SlurmConf:
 
     def autodetect(self, host: str) -> str | None:
         lines = sorted((self.gres_lines[at] for at in self.gres_key(host)), key=lambda line: "nodename" in line.values)
-        kind = next((line.values["autodetect"].lower() for line in reversed(lines) if "autodetect" in line.values), "off")
+        kind = next(
+            (line.values["autodetect"].lower() for line in reversed(lines) if "autodetect" in line.values), "off"
+        )
         return None if kind == "off" else kind
 
     def _beside(self, name: str) -> list[Line]:
@@ -110,7 +116,12 @@ def gpu_ids(gpus: Sequence[Device], live: Topology | None = None) -> list[int]:
         file = gpu.file or ""
         noted = re.search(rf"{ID_COMMENT} ([0-9]{{1,5}})\b", gpu.line.comment)
         numbered = re.fullmatch(r"nvidia([0-9]{1,5})", Path(file).name)
-        guesses = (by_file.get(file), noted and int(noted[1]), by_name.get(Path(file).name), numbered and int(numbered[1]))
+        guesses = (
+            by_file.get(file),
+            noted and int(noted[1]),
+            by_name.get(Path(file).name),
+            numbered and int(numbered[1]),
+        )
         return next((guess for guess in guesses if guess is not None), in_order.index(file))
 
     return [find(gpu) for gpu in gpus]
@@ -161,7 +172,14 @@ def _devices(line: Line) -> Iterator[Device]:
     except InputError as error:
         raise line.error(error.message) from None
     for file in files or [None]:
-        yield Device(line, values["name"].lower(), values.get("type", "").lower() or None, file, amount // max(len(files), 1), cores)
+        yield Device(
+            line,
+            values["name"].lower(),
+            values.get("type", "").lower() or None,
+            file,
+            amount // max(len(files), 1),
+            cores,
+        )
 
 
 def _expanded(line: Line, key: str, limit: int) -> list[str]:

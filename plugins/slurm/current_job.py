@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from rverify.base.errors import InputError
 from rverify.base.text import named_ids
+from rverify.binding.masks import read_masks
 from rverify.plugins.slurm.step import node_name, opening_gpus
 from rverify.plugins.slurm.to_r import live_r
-from rverify.binding.masks import read_masks
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet
 from rverify.topology.live import live_topology
@@ -59,6 +59,8 @@ def _against_devices(job: Layer, accessible: IdSet | None, is_step: bool) -> lis
         text = f"{where}: the device cgroup denies {named_ids('GPU', closed)} of the job's. Check File= in gres.conf."
         findings.append(Finding("gpu-missing", ERROR, ranks, closed, text))
     if extra:
-        text = f"{where}: {named_ids('GPU', extra)} can be opened too, which shifts the mask. List every GPU in gres.conf."
+        text = (
+            f"{where}: {named_ids('GPU', extra)} can be opened too, which shifts the mask. List every GPU in gres.conf."
+        )
         findings.append(Finding("gpu-extra", WARNING, ranks, extra, text))
     return findings

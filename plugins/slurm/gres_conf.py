@@ -73,7 +73,11 @@ def gres_conf(
         *["SlurmdParameters=numa_node_as_socket"] * numa_as_socket,
         f"NodeName={hosts or _safe(topology.host or 'HOSTS')}{_shape(topology, sockets)} Gres={','.join(gres)}",
     ]
-    warnings = [*_about_devices(kind, slots, files), *_about_order(kind, slots, cores, shared), *_about_policy(kind, slots)]
+    warnings = [
+        *_about_devices(kind, slots, files),
+        *_about_order(kind, slots, cores, shared),
+        *_about_policy(kind, slots),
+    ]
     return GresConf(lines, slurm, ["ConstrainDevices=yes"], warnings)
 
 
@@ -93,9 +97,13 @@ def _shape(topology: Topology, sockets: Sequence[IdSet]) -> str:
 def _details(slot: Slot, slots: Sequence[Slot], cores: IdSet) -> str:
     gpu, words = slot.gpu, [f"Cores={cores}"] if cores else []
     if any(other.gpu.id in each.gpu.peers for each in slots for other in slots):
-        words.append("Links=" + ",".join("-1" if other is slot else str(int(other.gpu.id in gpu.peers)) for other in slots))
+        words.append(
+            "Links=" + ",".join("-1" if other is slot else str(int(other.gpu.id in gpu.peers)) for other in slots)
+        )
     if gpu.vendor in _FLAGS:  # Slurm's default sets every vendor's mask, and AMD's then stack
-        words.append("Flags=" + ",".join(sorted({_FLAGS[each.gpu.vendor] for each in slots if each.gpu.vendor in _FLAGS})))
+        words.append(
+            "Flags=" + ",".join(sorted({_FLAGS[each.gpu.vendor] for each in slots if each.gpu.vendor in _FLAGS}))
+        )
     return "".join(f" {word}" for word in words)
 
 
@@ -115,7 +123,9 @@ def _safe(host: str) -> str:
 
 
 def _about_devices(kind: Kind, slots: Sequence[Slot], files: Mapping[int, Path]) -> Iterator[str]:
-    guessed = IdSet(s.gpu.id for s in slots if s.gpu.id not in files and (s.gpu.vendor == "nvidia" or not s.gpu.render_node))
+    guessed = IdSet(
+        s.gpu.id for s in slots if s.gpu.id not in files and (s.gpu.vendor == "nvidia" or not s.gpu.render_node)
+    )
     if guessed:
         yield f"File= is named after the GPU's number for {named_ids('GPU', guessed)}. On the node, the driver's records are used"
     merged = IdSet(slot.gpu.id for slot in kind.slots if slot.enabled) - IdSet(slot.gpu.id for slot in slots)
@@ -149,12 +159,15 @@ def _about_policy(kind: Kind, slots: Sequence[Slot]) -> Iterator[str]:
     unmet = {
         "the node's max_sessions: Slurm has only the sum of the shards": kind.max_sessions,
         "GPU memory: Slurm does not count it": any(slot.memory != slot.gpu.memory for slot in slots),
-        "job_types: use partitions or QOS": policy.job_types or kind.job_types is not None or any(s.job_types is not None for s in slots),
+        "job_types: use partitions or QOS": policy.job_types
+        or kind.job_types is not None
+        or any(s.job_types is not None for s in slots),
         "gpu_resources: a job can ask only for a Type": policy.gpu_resources,
         "weight: set Weight= by hand; in Slurm, lower goes first": kind.weight,
         "group and affinity: use Features=": kind.group or policy.affinity != default.affinity,
         f"resources ({', '.join(kind.resources)}): declare each as a GRES of its own": kind.resources,
         "queue: Slurm's own priorities order the queue": policy.data.get("queue"),
-        "max_hca_per_gpu by itself: it needs the TaskProlog of `rverify slurm install`": policy.max_hca_per_gpu != "inf",
+        "max_hca_per_gpu by itself: it needs the TaskProlog of `rverify slurm install`": policy.max_hca_per_gpu
+        != "inf",
     }
     yield from (f"Slurm cannot honour {text}" for text, is_used in unmet.items() if is_used)

@@ -26,7 +26,9 @@ def missing_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
         yield Fault("gpu-missing", ERROR, lost, text)
     cores, present = config.node.sockets * config.node.cores_per_socket, len(topology.cores)
     # A line that gives only CPUs= may be counting threads.
-    if present and cores > (present if "corespersocket" in config.node.line.values else len(topology.pus_of(topology.core_ids))):
+    if present and cores > (
+        present if "corespersocket" in config.node.line.values else len(topology.pus_of(topology.core_ids))
+    ):
         text = f"{config.node.line.place} has {plural(cores, 'core')}, but the node has {present}."
         yield Fault("core-missing", ERROR, IdSet(range(present, cores)), text)
 
@@ -35,7 +37,12 @@ def against_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
     yield from missing_hardware(config, topology)
     unlisted = topology.gpu_ids - IdSet(config.ids)
     if unlisted and not config.autodetect:
-        yield Fault("gpu-extra", WARNING, unlisted, f"gres.conf leaves out {named_ids('GPU', unlisted)}, which any job can open.")
+        yield Fault(
+            "gpu-extra",
+            WARNING,
+            unlisted,
+            f"gres.conf leaves out {named_ids('GPU', unlisted)}, which any job can open.",
+        )
     for device, id_ in zip(config.gpus, config.ids):
         gpu = topology.gpu(id_) if id_ in topology.gpu_ids else None
         if gpu and gpu.cores and device.cores and not device.cores & gpu.cores:
@@ -43,7 +50,9 @@ def against_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
             yield Fault("cores-not-local", ERROR, IdSet([id_]), text)
     unbound = IdSet(id_ for gpu, id_ in zip(config.gpus, config.ids) if not gpu.cores) & topology.gpu_ids
     if not config.autodetect and any(topology.gpu(id_).cores not in (topology.core_ids, IdSet()) for id_ in unbound):
-        yield Fault("cores-not-given", WARNING, unbound, "without Cores=, Slurm pairs jobs with GPUs far from their cores.")
+        yield Fault(
+            "cores-not-given", WARNING, unbound, "without Cores=, Slurm pairs jobs with GPUs far from their cores."
+        )
 
 
 def against_policy(config: NodeConfig, policy: Policy) -> Iterator[Fault]:
@@ -57,7 +66,10 @@ def against_policy(config: NodeConfig, policy: Policy) -> Iterator[Fault]:
     def mismatch(ids: IdSet, text: str, severity: str = ERROR) -> Fault:
         return Fault("policy-mismatch", severity, ids, f"{text} Write the lines with: rverify slurm gres-conf")
 
-    for ids, text in ((listed - IdSet(wanted), "gres.conf offers {}, which the policy does not use."), (IdSet(wanted) - listed, "the policy uses {}, which gres.conf lacks.")):
+    for ids, text in (
+        (listed - IdSet(wanted), "gres.conf offers {}, which the policy does not use."),
+        (IdSet(wanted) - listed, "the policy uses {}, which gres.conf lacks."),
+    ):
         if ids & topology.gpu_ids:
             yield mismatch(ids, text.format(named_ids("GPU", ids)))
     spread = sum(count for name, _, count in config.node.gres if name == "shard") // len(config.gpus)
@@ -65,7 +77,9 @@ def against_policy(config: NodeConfig, policy: Policy) -> Iterator[Fault]:
     for gpu, id_ in zip(config.gpus, config.ids):
         count = counts.get(gpu.file or "", 0 if counts else spread)
         if id_ in wanted and max(count, 1) != wanted[id_].limit:
-            yield mismatch(IdSet([id_]), f"GPU {id_} has {plural(count, 'shard')}, and its limit is {wanted[id_].limit}.")
+            yield mismatch(
+                IdSet([id_]), f"GPU {id_} has {plural(count, 'shard')}, and its limit is {wanted[id_].limit}."
+            )
     priorities = [wanted[id_].priority for id_ in config.ids if id_ in wanted]
     if priorities != sorted(priorities, reverse=True):
         orders = (", ".join(map(str, ids)) for ids in (config.ids, wanted))

@@ -104,7 +104,15 @@ def _write_task_table(settings: Mapping[str, Any], topology: Topology, conf: Slu
         nics = () if limit == "inf" else chooser.choose([gpu.id], limit, use if isinstance(limit, int) else None)
         use.update(nics)
         file = str(files[gpu.id]) if gpu.id in files else None
-        gpus.append({"vendor": gpu.vendor, "index": gpu.index, "uuid": gpu.uuid, "file": file, "nics": nic_variables(topology, nics)})
+        gpus.append(
+            {
+                "vendor": gpu.vendor,
+                "index": gpu.index,
+                "uuid": gpu.uuid,
+                "file": file,
+                "nics": nic_variables(topology, nics),
+            }
+        )
     folder = Path(settings["state_dir"])
     folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     if folder.stat().st_uid != os.geteuid() or folder.stat().st_mode & 0o022:
@@ -120,7 +128,9 @@ def main(arguments: Sequence[str]) -> int:
             raise InputError("written by a newer rverify; run `rverify slurm install` again", path)
         return run_hook(settings, host, job, job_gpus)
     except Exception as error:
-        log(f"rverify could not check this node, and drains nothing: {error if isinstance(error, RverifyError) else repr(error)}")
+        log(
+            f"rverify could not check this node, and drains nothing: {error if isinstance(error, RverifyError) else repr(error)}"
+        )
         return 0
 
 

@@ -62,9 +62,16 @@ def hook_files(conf_path: str, settings: HookSettings | None, programs: str | No
     site: dict[str, list[str]] = {key: [] for key in _KEYS.values()}
     edited = {Path(path): _with_hooks_set_aside(text, path, site) for path, text in originals.items()}
     interval = next((value for value in site["HealthCheckInterval"] if value != "0"), _INTERVAL)
-    block = [_BEGIN, *(f"{key}={folder / name}" for key, name in _SCRIPTS.items()), f"HealthCheckInterval={interval}", _END]
+    block = [
+        _BEGIN,
+        *(f"{key}={folder / name}" for key, name in _SCRIPTS.items()),
+        f"HealthCheckInterval={interval}",
+        _END,
+    ]
     edited[Path(conf_path)] += "\n" + "".join(f"{line}\n" for line in block)
-    search_path = ":".join([os.path.dirname(shutil.which("scontrol", path=programs) or "/usr/bin/"), "/usr/bin", "/bin"])
+    search_path = ":".join(
+        [os.path.dirname(shutil.which("scontrol", path=programs) or "/usr/bin/"), "/usr/bin", "/bin"]
+    )
     stored = {"version": VERSION, "conf": conf_path, "path": search_path, **settings._asdict()}
     scripts = (
         _root_script(site["HealthCheckProgram"], ours[0], settings, ""),

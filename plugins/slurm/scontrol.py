@@ -24,7 +24,13 @@ def checked_job_id(text: str) -> str:
 def ask(command: Sequence[str], env: Mapping[str, str], timeout: float, what: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=timeout
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
         )
     except subprocess.TimeoutExpired:
         raise UnavailableError(f"Slurm's controller did not answer {what} in {timeout:g} s; is slurmctld up?") from None

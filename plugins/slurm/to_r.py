@@ -38,7 +38,9 @@ def live_r(
 ) -> ResourceSet:
     """`own_record`: the id is a record's own, as in SLURM_JOB_ID, and not that of a whole array or heterogeneous job."""
     records = select(_records(checked_job_id(job_id), env, via, timeout), job_id if own_record else None)
-    hosts = Hostlist(host for record in records if not record.counts_cores for node in record.nodes for host in node.hosts)
+    hosts = Hostlist(
+        host for record in records if not record.counts_cores for node in record.nodes for host in node.hosts
+    )
     threads = threads_per_core(scontrol(["show", "node", str(hosts)], env, timeout)) if hosts else {}
     path = find_conf(env)
     return records_as_r(records, Site(threads, SlurmConf(path) if path else None, live or {}))
@@ -49,7 +51,9 @@ def select(records: Sequence[JobRecord], job_id: str | None) -> list[JobRecord]:
     chosen = [record for record in records if job_id in (None, record.id, record.label)]
     if not chosen:
         raise InputError(f"there is no job {job_id}, only {', '.join(record.label for record in records[:10])}")
-    if len(chosen) > 1 and not all(record.label.startswith(chosen[0].label.partition("+")[0] + "+") for record in chosen):
+    if len(chosen) > 1 and not all(
+        record.label.startswith(chosen[0].label.partition("+")[0] + "+") for record in chosen
+    ):
         raise InputError(f"that is {len(chosen)} jobs; name one, such as {chosen[-1].label}")
     for record in chosen:
         if not record.nodes:
@@ -79,7 +83,10 @@ def records_as_r(records: Sequence[JobRecord], site: Site) -> ResourceSet:
     nodes = tuple(NodeShare(host, tuple(sorted(gpus.values()))) for host, gpus in shares.items())
     scheduling = {"writer": KEY, KEY: JobShare(nodes).to_dict()} if any(shares.values()) else None
     groups = grouped((IdSet([rank]), holding) for rank, holding in enumerate(held.values()))
-    start, end = min(record.start for record in records), min((record.end for record in records if record.end), default=0)
+    start, end = (
+        min(record.start for record in records),
+        min((record.end for record in records if record.end), default=0),
+    )
     return ResourceSet(groups, Hostlist(held), {}, start, end, scheduling)
 
 
@@ -91,7 +98,9 @@ def _translated(node: NodeRecord, host: str, threads: int, site: Site) -> tuple[
     counts = {shards.file: shards.amount for shards in conf.devices(host, "shard")} if conf else {}
     limits = {line: counts.get(device.file) for line, device in enumerate(devices)}
     cores = IdSet.from_spans((first // threads, last // threads) for first, last in node.cpus.spans)
-    shared = [GpuShare(ids.get(line, line), sessions, limit or limits.get(line)) for line, sessions, limit in node.shards]
+    shared = [
+        GpuShare(ids.get(line, line), sessions, limit or limits.get(line)) for line, sessions, limit in node.shards
+    ]
     return Holding(cores, IdSet(ids.get(line, line) for line in node.gpus)), shared
 
 

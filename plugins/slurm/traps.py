@@ -70,7 +70,9 @@ def _counts(config: NodeConfig) -> Iterator[Fault]:
 def _files(config: NodeConfig) -> Iterator[Fault]:
     for gpu in config.conf.devices(config.host, "gpu"):
         if gpu.file is None and not config.autodetect:
-            yield Fault("gpu-without-file", ERROR, _NO_IDS, f"{gpu.line.place} has no File=, so Slurm ignores these GPUs.")
+            yield Fault(
+                "gpu-without-file", ERROR, _NO_IDS, f"{gpu.line.place} has no File=, so Slurm ignores these GPUs."
+            )
     files = Counter(gpu.file for gpu in config.gpus)
     for file in (file for file, count in files.items() if count > 1):
         twice = [gpu for gpu in config.gpus if gpu.file == file]
@@ -90,7 +92,9 @@ def _shards(config: NodeConfig) -> Iterator[Fault]:
     effect = f"{config.shards[0].line.place}: Slurm silently turns the shard counts {', '.join(map(str, counts))} into {evened}"
     if config.gpus and not config.autodetect and not any(gpu.cores or gpu.type for gpu in config.gpus):
         cause = "the Name=gpu lines have neither Cores= nor Type=. Add one of them"
-    elif any(name == "shard" and type_ for name, type_, _ in config.node.gres) and not any(s.type for s in config.shards):
+    elif any(name == "shard" and type_ for name, type_, _ in config.node.gres) and not any(
+        s.type for s in config.shards
+    ):
         cause = f"{config.node.line.place} gives the shards a type and gres.conf does not. Drop the type"
     else:
         return
@@ -116,7 +120,9 @@ def _cores(config: NodeConfig) -> Iterator[Fault]:
         if whole != cores:
             strict = config.version is None or config.version >= STRICT_SOCKETS
             cure = f"Use Cores={whole}" + ", or SlurmdParameters=numa_node_as_socket" * (unit == "package")
-            text = f"{line.place}: Cores={cores} splits a socket. From 24.11, Slurm marks the node INVAL for it. {cure}."
+            text = (
+                f"{line.place}: Cores={cores} splits a socket. From 24.11, Slurm marks the node INVAL for it. {cure}."
+            )
             yield Fault("cores-split-socket", ERROR if strict else WARNING, ids, text)
 
 
@@ -139,8 +145,15 @@ def _order(config: NodeConfig) -> Iterator[Fault]:
         return
     if not conf.constrains_devices or ("taskplugin" in conf.settings and not binds):
         order = ", ".join(map(str, config.ids))
-        text = f"{config.gpus[0].line.place}: the GPUs are listed as {order}. A mask counts lines, so a job lands on a GPU"
-        yield Fault("gpu-order-unsafe", ERROR, ids, f"{text} that Slurm did not book. Set ConstrainDevices=yes, with task/cgroup.")
+        text = (
+            f"{config.gpus[0].line.place}: the GPUs are listed as {order}. A mask counts lines, so a job lands on a GPU"
+        )
+        yield Fault(
+            "gpu-order-unsafe",
+            ERROR,
+            ids,
+            f"{text} that Slurm did not book. Set ConstrainDevices=yes, with task/cgroup.",
+        )
     if len({gpu.cores for gpu in config.gpus}) > 1:
         text = "the GPUs are on different sockets, and Slurm puts a job's socket before the order of the lines."
         yield Fault("gpu-order-ignored", WARNING, ids, text)

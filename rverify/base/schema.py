@@ -36,7 +36,9 @@ class Schema:
         """The document's data, tidied and valid."""
         version = document.data.get("version") if isinstance(document.data, dict) else None
         if version is not None and str(version).strip() not in ("1", "1.0"):
-            raise document.error(f"version {quoted(version)} is not supported; this rverify reads version 1", ["version"])
+            raise document.error(
+                f"version {quoted(version)} is not supported; this rverify reads version 1", ["version"]
+            )
         data = self._tidied(document.data, self._root, document, ())
         error = next(iter(self._validator.iter_errors(data)), None)
         if error is None:
@@ -70,7 +72,9 @@ class Schema:
             return text.lower().replace("_", "-")
         return text if kind == "string" and not isinstance(value, bool) else value
 
-    def _tidied_mapping(self, value: dict[Any, Any], schema: Mapping[str, Any], document: Document, path: _KeyPath) -> Any:
+    def _tidied_mapping(
+        self, value: dict[Any, Any], schema: Mapping[str, Any], document: Document, path: _KeyPath
+    ) -> Any:
         known, tidy = schema.get("properties", {}), {}
         for key, item in value.items():
             name = str(key).strip()

@@ -43,7 +43,10 @@ def parse_duration(value: object) -> float:
     if clock:
         return sum(int(part or 0) * scale for part, scale in zip(clock.groups(), (86400, 3600, 60, 1)))
     text += "s" if re.fullmatch(_NUMBER, text) else ""
-    parts = [(number, _SECONDS.get(unit) or _SECONDS.get(unit.rstrip("s"))) for number, unit in _DURATION_PART.findall(text[:80])]
+    parts = [
+        (number, _SECONDS.get(unit) or _SECONDS.get(unit.rstrip("s")))
+        for number, unit in _DURATION_PART.findall(text[:80])
+    ]
     if not parts or _DURATION_PART.sub("", text[:81]) or not all(scale for _, scale in parts):
         raise InputError(f"expected a duration such as 600, 10m, 1h30m or 1:30:00, not {quoted(value)}")
     seconds = sum(float(number) * (scale or 0) for number, scale in parts)

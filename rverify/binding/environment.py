@@ -1,7 +1,7 @@
 """The environment that selects a job's GPUs and NICs.
 
-    change = job_environment(topology, gpus=[5], nics=["hsi0"])
-    subprocess.run(command, env=change.apply(os.environ))
+change = job_environment(topology, gpus=[5], nics=["hsi0"])
+subprocess.run(command, env=change.apply(os.environ))
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Choose the NICs that go with a job's GPUs.
 
-    chooser = NicChooser(topology)                    # once per node type
-    chooser.choose([0, 1], parse_max_hca("closest"))  # ("mlx5_0",)
+chooser = NicChooser(topology)                    # once per node type
+chooser.choose([0, 1], parse_max_hca("closest"))  # ("mlx5_0",)
 """
 
 from __future__ import annotations

@@ -18,7 +18,9 @@ from rverify.plugins.fluxcore.loading import plugin_environment, require_support
 from rverify.plugins.fluxcore.start import Launch, start_command
 from rverify.topology.reader import parse_topology
 
-_no_scheduler = click.option("--no-scheduler", is_flag=True, help="Keep Flux's scheduler; only restrict, verify and bind.")
+_no_scheduler = click.option(
+    "--no-scheduler", is_flag=True, help="Keep Flux's scheduler; only restrict, verify and bind."
+)
 
 
 @click.group("flux")

@@ -34,15 +34,21 @@ def put_files(files: Mapping[Path, str | None], dry_run: bool, as_json: bool, ad
         else:
             write_atomic(path, text, 0o755 if text.startswith("#!") else None if path.exists() else 0o644)
     if as_json:
-        echo_json({"dry_run": dry_run, "files": [{"path": str(path), "action": action} for path, action in actions.items()]})
+        echo_json(
+            {"dry_run": dry_run, "files": [{"path": str(path), "action": action} for path, action in actions.items()]}
+        )
         return
     for path, action in actions.items():
         if action != "keep":
             click.echo(printable(f"{'would ' * dry_run}{action} {path}"))
-    click.echo("nothing to change" if set(actions.values()) <= {"keep"} else "nothing was changed" if dry_run else advice)
+    click.echo(
+        "nothing to change" if set(actions.values()) <= {"keep"} else "nothing was changed" if dry_run else advice
+    )
 
 
 def _action(path: Path, text: str | None) -> str:
     if not path.exists():
         return "keep" if text is None else "create"
-    return "remove" if text is None else "keep" if path.read_bytes() == text.encode(errors="surrogateescape") else "update"
+    return (
+        "remove" if text is None else "keep" if path.read_bytes() == text.encode(errors="surrogateescape") else "update"
+    )

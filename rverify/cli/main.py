@@ -37,7 +37,9 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f"rverify.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command")
         return command
 
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, click.Command | None, list[str]]:
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
             ctx.fail(f"No such command {args[0]!r}{suggestion(args[0], _MODULES)}")
         return super().resolve_command(ctx, args)
@@ -49,7 +51,9 @@ class _Commands(click.Group):
                 formatter.write_dl([(name.ljust(8), cmd.get_short_help_str(70)) for name, cmd in commands if cmd])
 
 
-@click.group("rverify", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    "rverify", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(__version__, prog_name="rverify")
 def cli() -> None:
     """Make sure that a job gets the GPUs it was allocated, at any nesting depth, and that they are the right ones.

@@ -24,14 +24,18 @@ _MOST_TREES = 5
 @click.command("nest")
 @click.argument("scenario", type=PATH, required=False)
 @click.option("--topology", type=PATH, metavar="XML", help="The node. Default: this machine.")
-@click.option("--backend", type=click.Choice(BACKENDS), default="model", show_default=True, help="What does the nesting.")
+@click.option(
+    "--backend", type=click.Choice(BACKENDS), default="model", show_default=True, help="What does the nesting."
+)
 @click.option("--random", "random_trees", type=click.IntRange(1), metavar="N", help="Run N random trees. Default: 10.")
 @click.option("--depth", type=click.IntRange(1, 20), default=3, show_default=True, help="Of each random tree.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Of the random trees.")
 @click.option("--nodes", type=click.IntRange(1, 64), default=1, show_default=True, help="Under each random tree.")
 @click.option("--stock", is_flag=True, help="Restrict as unmodified Flux does. This should fail.")
 @click.option("--inject", "fault", type=click.Choice(list(FAULTS)), help="Put in a fault. This should fail.")
-@click.option("--slurm-inner", type=click.Choice(["auto", "steps", "flux"]), default="auto", help="What runs in Slurm jobs.")
+@click.option(
+    "--slurm-inner", type=click.Choice(["auto", "steps", "flux"]), default="auto", help="What runs in Slurm jobs."
+)
 @click.option("--shrink/--no-shrink", default=True, help="Find a smallest scenario for the first failure.")
 @click.option("--smallest", type=PATH, metavar="FILE", help="Write that scenario here.")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML here.")
@@ -91,12 +95,19 @@ def _text(result: NestResult) -> Iterator[str]:
 def _branches(siblings: Sequence[Verdict], indent: str | None) -> Iterator[str]:
     for each in siblings:
         last = each is siblings[-1]
-        twig, below = ("", "") if indent is None else (indent + ("`- " if last else "|- "), indent + ("   " if last else "|  "))
-        held = "; ".join(dict.fromkeys(f"{named_ids('core', cores)}, {named_ids('GPU', gpus)}" for cores, gpus in each.held))
+        twig, below = (
+            ("", "") if indent is None else (indent + ("`- " if last else "|- "), indent + ("   " if last else "|  "))
+        )
+        held = "; ".join(
+            dict.fromkeys(f"{named_ids('core', cores)}, {named_ids('GPU', gpus)}" for cores, gpus in each.held)
+        )
         nodes = f" on {len(each.held)} nodes" if len(each.held) > 1 else ""
         yield f"{twig}{verdict('FAIL' if each.failures else 'ok')}  {printable(each.name or each.path)}  {held}{nodes}"
         for code, _, message in each.failures:
-            yield from (f"{below}{'|' if each.children else ' '}  {line}" for line in labelled("error", code, message).split("\n"))
+            yield from (
+                f"{below}{'|' if each.children else ' '}  {line}"
+                for line in labelled("error", code, message).split("\n")
+            )
         yield from _branches(each.children, below)
 
 
@@ -108,7 +119,11 @@ def _yaml(result: NestResult) -> str:
 
 def _junit(result: NestResult, backend: str) -> str:
     verdicts = result.verdicts
-    counts = {"tests": str(len(verdicts)), "failures": str(sum(bool(each.failures) for each in verdicts)), "errors": "0"}
+    counts = {
+        "tests": str(len(verdicts)),
+        "failures": str(sum(bool(each.failures) for each in verdicts)),
+        "errors": "0",
+    }
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", counts, name=f"rverify nest ({backend})")
     for each in verdicts:
@@ -116,5 +131,7 @@ def _junit(result: NestResult, backend: str) -> str:
         case = ElementTree.SubElement(suite, "testcase", classname=f"nest.{backend}", name=name)
         if each.failures:
             lines = [printable(f"{code}: {' '.join(message.split())}") for code, _, message in each.failures]
-            ElementTree.SubElement(case, "failure", type=each.failures[0].code, message=lines[0]).text = "\n".join(lines)
+            ElementTree.SubElement(case, "failure", type=each.failures[0].code, message=lines[0]).text = "\n".join(
+                lines
+            )
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

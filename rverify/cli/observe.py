@@ -19,12 +19,21 @@ from rverify.control import Control
 @click.argument("hosts", required=False)
 @click.option("--all", "show_all", is_flag=True, help="List every GPU and job, however many.")
 @click.option("--watch", is_flag=True, help="Show it again and again, until Ctrl-C.")
-@click.option("--interval", type=click.FloatRange(0.05), default=2.0, metavar="SECONDS", help="For --watch. Default: 2.")
+@click.option(
+    "--interval", type=click.FloatRange(0.05), default=2.0, metavar="SECONDS", help="For --watch. Default: 2."
+)
 @click.option("--svg", is_flag=True, help="Draw one node, with who holds what. Default: the first.")
 @click.option("--prometheus", is_flag=True, help="Print metrics in Prometheus's text format.")
 @target_options
 def status_command(
-    control: Control, hosts: str | None, show_all: bool, watch: bool, interval: float, svg: bool, prometheus: bool, as_json: bool
+    control: Control,
+    hosts: str | None,
+    show_all: bool,
+    watch: bool,
+    interval: float,
+    svg: bool,
+    prometheus: bool,
+    as_json: bool,
 ) -> None:
     """Show nodes, GPUs, sessions, and the queue in its real order.
 

@@ -38,7 +38,9 @@ def _place(reply: Mapping[str, Any]) -> str:
 @click.option("--reason", default="", help="What `status` shows as the cause.")
 @click.option("--wait", is_flag=True, help="Return only when the running jobs have ended.")
 @target_options
-def drain_command(control: Control, hosts: str | None, gpus: IdSet | None, reason: str, wait: bool, as_json: bool) -> None:
+def drain_command(
+    control: Control, hosts: str | None, gpus: IdSet | None, reason: str, wait: bool, as_json: bool
+) -> None:
     """Start no more jobs on a node or a GPU. Running ones finish.
 
     \b
@@ -176,7 +178,9 @@ def _node_rules(hosts: str | None, given: Mapping[str, Any]) -> list[dict[str, A
     ids: Sequence[int] = given.get("gpus", ())
     gpus = limit_rules(given.get("max_sessions"), ids)
     gpus += [{"priority": given["priority"]}] if "priority" in given else []
-    gpus = [{"ids": list(ids), **rule} if ids else rule for rule in gpus] + preference_rules(given.get("gpu_preference"))
+    gpus = [{"ids": list(ids), **rule} if ids else rule for rule in gpus] + preference_rules(
+        given.get("gpu_preference")
+    )
     rule = _given(
         weight=given.get("weight"),
         max_sessions=given.get("node_max_sessions"),

@@ -29,18 +29,34 @@ def _families(status: Mapping[str, Any]) -> Iterator[tuple[str, str, Iterable[_S
     yield "gpu_up", "1 if a GPU takes new jobs.", [(labels, gpu["state"] == "up") for labels, gpu in gpus]
     yield "node_up", "1 if a node takes new jobs.", [(labels, node["state"] == "up") for labels, node in nodes]
     yield "node_cores", "A node's cores.", [(labels, node["cores"]) for labels, node in nodes]
-    yield "node_free_cores", "A node's cores that no job holds.", [(labels, node["free_cores"]) for labels, node in nodes]
+    yield (
+        "node_free_cores",
+        "A node's cores that no job holds.",
+        [(labels, node["free_cores"]) for labels, node in nodes],
+    )
     counted = [({**labels, "resource": name}, n) for labels, node in nodes for name, n in node["resources"].items()]
-    yield "node_resource_used", "How much of a counted resource is held.", [(labels, n["used"]) for labels, n in counted]
+    yield (
+        "node_resource_used",
+        "How much of a counted resource is held.",
+        [(labels, n["used"]) for labels, n in counted],
+    )
     yield "node_resource_capacity", "How much of it a node has.", [(labels, n["total"]) for labels, n in counted]
 
     jobs = status["jobs"]
     counts = Counter({("running", ""): 0, ("pending", ""): 0})
     counts.update((job["state"], job["type"] or "") for job in jobs)
-    yield "jobs", "Jobs by state and type.", [({"state": state, "type": type_}, n) for (state, type_), n in counts.items()]
+    yield (
+        "jobs",
+        "Jobs by state and type.",
+        [({"state": state, "type": type_}, n) for (state, type_), n in counts.items()],
+    )
     reasons = Counter(job["reason"]["code"] for job in jobs if job["reason"])
     yield "jobs_waiting", "Waiting jobs by reason.", [({"reason": code}, n) for code, n in reasons.items()]
-    yield "jobs_far", "Running jobs with a GPU far from their cores.", [({}, sum(job["local"] is False for job in jobs))]
+    yield (
+        "jobs_far",
+        "Running jobs with a GPU far from their cores.",
+        [({}, sum(job["local"] is False for job in jobs))],
+    )
     waits = [status["time"] - job["submitted"] for job in jobs if job["reason"]]
     yield "longest_wait_seconds", "How long the oldest waiting job has waited.", [({}, round(max(waits, default=0), 3))]
     yield "queue_paused", "1 if the queue is paused.", [({}, status["queue"]["paused"])]

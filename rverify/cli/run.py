@@ -42,7 +42,9 @@ from rverify.topology.reader import load_topology
 @click.option("--name", help="What `status` calls the job. Default: the command.")
 @click.option("--pin", type=IDS, help="Run on these GPUs, ahead of the queue, within the limits.")
 @click.option("--no-wait", is_flag=True, help="Exit 75 if there is no room now.")
-@click.option("--state-dir", type=PATH, envvar=STATE_DIR_VARIABLE, metavar="DIR", help="Where callers share the ledger.")
+@click.option(
+    "--state-dir", type=PATH, envvar=STATE_DIR_VARIABLE, metavar="DIR", help="Where callers share the ledger."
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run_command(
     topology: str | None,
@@ -83,7 +85,13 @@ def run_command(
     usable = usable_part(node, os.environ)
     shared = None if exclusive or not gpu_count else sessions or 1
     request = Request.of(
-        cores=cores, gpus=gpu_count, sessions=shared, gpu_memory=gpu_memory, resource=resource, resources=needs, type=job_type
+        cores=cores,
+        gpus=gpu_count,
+        sessions=shared,
+        gpu_memory=gpu_memory,
+        resource=resource,
+        resources=needs,
+        type=job_type,
     )
     gpu_mask = ANY if usable.gpus == node.gpu_ids else usable.gpus.mask
     need = request.need._replace(gpu_mask=gpu_mask, core_mask=usable.cores.mask if cores else ANY)

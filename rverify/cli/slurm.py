@@ -12,7 +12,16 @@ from rverify.base.files import read_text, source_name
 from rverify.base.text import quoted
 from rverify.binding.devices import device_files
 from rverify.binding.nics import MaxHca
-from rverify.cli.common import PATH, Parsed, echo_json, json_option, output_option, topologies_or_live, topology_or_live, write_output
+from rverify.cli.common import (
+    PATH,
+    Parsed,
+    echo_json,
+    json_option,
+    output_option,
+    topologies_or_live,
+    topology_or_live,
+    write_output,
+)
 from rverify.cli.installing import install_options, put_files
 from rverify.cli.policy_options import MAX_HCA, PolicyFlags, policy_options, warn
 from rverify.cli.render import finish_with_report
@@ -89,7 +98,11 @@ def gres_conf_command(
 @click.option("--slurm-version", type=Parsed("release", _version), help="Judge for this release. Default: for any.")
 @json_option
 def lint_command(
-    slurm_conf: str | None, topology: str | None, flags: PolicyFlags, slurm_version: tuple[int, int] | None, as_json: bool
+    slurm_conf: str | None,
+    topology: str | None,
+    flags: PolicyFlags,
+    slurm_version: tuple[int, int] | None,
+    as_json: bool,
 ) -> None:
     """Find GPU faults in slurm.conf and in the gres.conf and cgroup.conf beside it.
 
@@ -101,7 +114,9 @@ def lint_command(
     cluster = topologies_or_live(topology) if topology else None
     policy = None
     if flags.given:
-        known = [cluster] if isinstance(cluster, Topology) else list(cluster.values()) if cluster else [_as_listed(conf)]
+        known = (
+            [cluster] if isinstance(cluster, Topology) else list(cluster.values()) if cluster else [_as_listed(conf)]
+        )
         policy = flags.resolve(known)
     finish_with_report(lint(conf, cluster, policy, slurm_version), as_json)
 
@@ -121,7 +136,13 @@ def _as_listed(conf: SlurmConf) -> Topology:
 @click.option("--threads-per-core", type=click.IntRange(1), help="With --from, in place of --conf.")
 @json_option
 def to_r_command(
-    job_id: str | None, via: str, timeout: float, saved: str | None, conf: str | None, threads_per_core: int | None, as_json: bool
+    job_id: str | None,
+    via: str,
+    timeout: float,
+    saved: str | None,
+    conf: str | None,
+    threads_per_core: int | None,
+    as_json: bool,
 ) -> None:
     """Print a Slurm allocation as R.
 
@@ -159,7 +180,9 @@ def _saved_r(path: str, job_id: str | None, conf: SlurmConf | None, threads: int
 @click.option("--max-hca-per-gpu", type=MAX_HCA, help="The NICs that the TaskProlog exports. Default: closest.")
 @click.option("--warn-only", is_flag=True, help="Log findings, and drain nothing.")
 @click.option("--timeout", type=click.IntRange(1), default=_DEFAULTS.timeout, metavar="SECONDS", help="Default: 30.")
-@click.option("--state-dir", type=PATH, default=_DEFAULTS.state_dir, metavar="DIR", show_default=True, help="On each node.")
+@click.option(
+    "--state-dir", type=PATH, default=_DEFAULTS.state_dir, metavar="DIR", show_default=True, help="On each node."
+)
 @click.option("--log", type=PATH, default=_DEFAULTS.log, metavar="FILE", show_default=True, help="On each node.")
 @install_options
 def install_command(
@@ -188,6 +211,8 @@ def install_command(
     if policy:
         PolicyFlags(policy, None, None, None, None, None).resolve([])
     read = (os.path.abspath(path) if path else None for path in (topology, policy))
-    settings = HookSettings(os.path.abspath(state_dir), os.path.abspath(log), *read, max_hca_per_gpu, not warn_only, timeout)
+    settings = HookSettings(
+        os.path.abspath(state_dir), os.path.abspath(log), *read, max_hca_per_gpu, not warn_only, timeout
+    )
     files = hook_files(_conf_path(slurm_conf), None if uninstall else settings)
     put_files(files, dry_run, as_json, "Copy these files to every node, and then run: scontrol reconfigure")

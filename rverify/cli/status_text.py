@@ -37,7 +37,9 @@ def status_text(status: _Row, show_all: bool) -> str:
     if running:
         shown = running if show_all else running[:MOST_JOBS]
         rows = [_running_row(job, status["time"]) for job in shown]
-        blocks.append(table(("RUNNING", "NAME", "TYPE", "TIME", "WHERE"), rows) + _more(len(running) - len(shown), "jobs"))
+        blocks.append(
+            table(("RUNNING", "NAME", "TYPE", "TIME", "WHERE"), rows) + _more(len(running) - len(shown), "jobs")
+        )
     if waiting:
         rows = [_waiting_row(job, status["time"]) for job in waiting]
         header = ("QUEUE", "NAME", "TYPE", "PRIORITY", "WANTS", "WAITED", "STARTS", "REASON")
@@ -112,13 +114,25 @@ def _gpu_row(gpu: _Row) -> tuple[object, ...]:
 
 def _running_row(job: _Row, now: float) -> tuple[object, ...]:
     limit = "" if job["end"] is None else f" of {format_duration(job['end'] - job['start'])}"
-    return (job["id"], shortened(job["name"], 24), job["type"], format_duration(now - job["start"]) + limit, _where(job))
+    return (
+        job["id"],
+        shortened(job["name"], 24),
+        job["type"],
+        format_duration(now - job["start"]) + limit,
+        _where(job),
+    )
 
 
 def _waiting_row(job: _Row, now: float) -> tuple[object, ...]:
     pin = f" (pinned to {job['pin']['hosts']})" if job["pin"] else ""
     described = (shortened(job["name"], 24), job["type"], job["priority"], shortened(job["wants"], 48))
-    return (job["id"], *described, format_duration(now - job["submitted"]), _starts(job, now), job["reason"]["code"] + pin)
+    return (
+        job["id"],
+        *described,
+        format_duration(now - job["submitted"]),
+        _starts(job, now),
+        job["reason"]["code"] + pin,
+    )
 
 
 def _starts(job: _Row, now: float) -> str | None:
@@ -129,7 +143,11 @@ def _where(job: _Row) -> str:
     if len(job["nodes"]) != 1:
         return shortened(str(Hostlist(node["host"] for node in job["nodes"])), 60)
     (node,) = job["nodes"]
-    held = [named_ids(noun, ids) for noun, ids in (("GPU", IdSet(node["gpus"])), ("core", IdSet.parse(node["cores"]))) if ids]
+    held = [
+        named_ids(noun, ids)
+        for noun, ids in (("GPU", IdSet(node["gpus"])), ("core", IdSet.parse(node["cores"])))
+        if ids
+    ]
     return " ".join([node["host"], ", ".join(held)]) + (" (far apart)" if job["local"] is False else "")
 
 

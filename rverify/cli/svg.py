@@ -17,7 +17,18 @@ _CELL, _CELLS_ACROSS, _CORES_X = 26, 12, 34
 _GPU_X, _GPU_WIDTH, _GPU_HEIGHT = 450, 320, 58
 _NIC_X, _NIC_WIDTH, _NIC_HEIGHT = 836, 112, 22
 _INK, _FAINT, _LINE, _FREE, _ALERT = "#1f2933", "#616e7c", "#bcc6d0", "#ffffff", "#cf1124"
-_JOB_COLOURS = ("#2b6cb0", "#2f855a", "#b7791f", "#805ad5", "#0987a0", "#b83280", "#5f7a1f", "#c05621", "#4c51bf", "#71533c")
+_JOB_COLOURS = (
+    "#2b6cb0",
+    "#2f855a",
+    "#b7791f",
+    "#805ad5",
+    "#0987a0",
+    "#b83280",
+    "#5f7a1f",
+    "#c05621",
+    "#4c51bf",
+    "#71533c",
+)
 _MOST_IN_LEGEND = 24
 _Row = Mapping[str, Any]
 _Point = tuple[float, float]
@@ -41,7 +52,9 @@ class _Drawing:
         self._node = status["nodes"][0] if status else None
         rank = self._node["rank"] if self._node else None
         self._use = {gpu["id"]: gpu for gpu in (status["gpus"] if status else ()) if gpu["rank"] == rank}
-        held = [(job, node) for job in (status["jobs"] if status else ()) for node in job["nodes"] if node["rank"] == rank]
+        held = [
+            (job, node) for job in (status["jobs"] if status else ()) for node in job["nodes"] if node["rank"] == rank
+        ]
         self._holders = [
             _Holder(job, IdSet.parse(node["cores"]), node["gpus"], colour)
             for (job, node), colour in zip(held, cycle(_JOB_COLOURS))
@@ -54,7 +67,10 @@ class _Drawing:
 
     def svg(self) -> str:
         topology, node = self._topology, self._node
-        counts = [plural(len(items), noun) for items, noun in ((topology.cores, "core"), (topology.gpus, "GPU"), (topology.nics, "NIC"))]
+        counts = [
+            plural(len(items), noun)
+            for items, noun in ((topology.cores, "core"), (topology.gpus, "GPU"), (topology.nics, "NIC"))
+        ]
         counts += [plural(len(self._holders), "job"), f"{node['state']} {node['reason'] or ''}"] if node else []
         host = node["host"] if node else topology.host or "unnamed host"
         self._text(_MARGIN, 34, shortened(host, 60), size=20, bold=True)
@@ -91,7 +107,11 @@ class _Drawing:
 
     def _row(self, top: float, cores: IdSet, gpus: Sequence[Gpu]) -> float:
         nics = [name for name in dict.fromkeys(name for gpu in gpus for name in gpu.nics) if name not in self._nic_at]
-        heights = (-(-len(cores) // _CELLS_ACROSS) * _CELL + 16, len(gpus) * (_GPU_HEIGHT + 6) - 6, len(nics) * (_NIC_HEIGHT + 4) - 4)
+        heights = (
+            -(-len(cores) // _CELLS_ACROSS) * _CELL + 16,
+            len(gpus) * (_GPU_HEIGHT + 6) - 6,
+            len(nics) * (_NIC_HEIGHT + 4) - 4,
+        )
         inner = max(heights)
         self._rect(_MARGIN, top, _WIDTH - 2 * _MARGIN, inner + 2 * _PAD, "#f3f6f9", "none", radius=8)
         cores_y, gpus_y, nics_y = (top + _PAD + (inner - height) / 2 for height in heights)
@@ -103,7 +123,9 @@ class _Drawing:
             x, y = _CORES_X + at % _CELLS_ACROSS * _CELL, cores_y + 16 + at // _CELLS_ACROSS * _CELL
             owner = self._owner.get(core)
             self._rect(x, y, _CELL - 3, _CELL - 3, owner.colour if owner else _FREE, "none" if owner else _LINE)
-            self._text(x + _CELL / 2 - 1.5, y + 15, str(core), size=9, colour=_FREE if owner else _FAINT, anchor="middle")
+            self._text(
+                x + _CELL / 2 - 1.5, y + 15, str(core), size=9, colour=_FREE if owner else _FAINT, anchor="middle"
+            )
             self._row_edge[core] = edge
         for at, gpu in enumerate(gpus):
             self._gpu(gpu, gpus_y + at * (_GPU_HEIGHT + 6))
@@ -117,7 +139,9 @@ class _Drawing:
         use, left, right = self._use.get(gpu.id), _GPU_X + 10, _GPU_X + _GPU_WIDTH - 10
         closed = use is not None and use["state"] != "up"
         self._gpu_at[gpu.id] = y + _GPU_HEIGHT / 2
-        self._rect(_GPU_X, y, _GPU_WIDTH, _GPU_HEIGHT, "#fff5f5" if closed else _FREE, _ALERT if closed else _FAINT, radius=6)
+        self._rect(
+            _GPU_X, y, _GPU_WIDTH, _GPU_HEIGHT, "#fff5f5" if closed else _FREE, _ALERT if closed else _FAINT, radius=6
+        )
         self._text(left, y + 18, f"GPU {gpu.id}", size=13, bold=True)
         self._text(right, y + 18, shortened(gpu.model or gpu.vendor, 32), anchor="end")
         partition = None if gpu.partition is None else f"partition {gpu.partition}"
@@ -126,10 +150,20 @@ class _Drawing:
             facts = ": ".join(filter(None, (use["state"], use["reason"])))
         self._text(left, y + 34, shortened(facts, 38), size=11, colour=_ALERT if closed else _FAINT)
         if use is None:
-            note = "not in use by the policy" if self._node else f"linked to {named_ids('GPU', gpu.peers)}" * bool(gpu.peers)
+            note = (
+                "not in use by the policy"
+                if self._node
+                else f"linked to {named_ids('GPU', gpu.peers)}" * bool(gpu.peers)
+            )
             self._text(left, y + 49, shortened(note, 50), size=11, colour=_FAINT)
             return
-        self._text(right, y + 34, "whole" if use["whole"] else f"{use['sessions']}/{use['max_sessions']}", size=11, anchor="end")
+        self._text(
+            right,
+            y + 34,
+            "whole" if use["whole"] else f"{use['sessions']}/{use['max_sessions']}",
+            size=11,
+            anchor="end",
+        )
         self._rect(left, y + 41, right - left, 10, "#e4e9ee", "none", radius=2)
         x, unit = float(left), (right - left) / max(use["max_sessions"], use["sessions"])
         for holder in (holder for holder in self._holders if gpu.id in holder.gpus):
@@ -161,7 +195,11 @@ class _Drawing:
                 self._curve(start or (0, 0), (_GPU_X, self._gpu_at[gpu.id] + 8), _ALERT, dashed=True)
 
     def _far_gpus(self, holder: _Holder) -> list[Gpu]:
-        return [gpu for gpu in self._topology.gpus if gpu.id in holder.gpus and holder.cores and not gpu.cores & holder.cores]
+        return [
+            gpu
+            for gpu in self._topology.gpus
+            if gpu.id in holder.gpus and holder.cores and not gpu.cores & holder.cores
+        ]
 
     def _legend(self, top: float) -> float:
         shown = self._holders[:_MOST_IN_LEGEND]
@@ -172,9 +210,13 @@ class _Drawing:
             self._rect(x, y - 10, 12, 12, holder.colour, "none")
             self._text(x + 18, y, shortened(label, 56) + " - far apart" * bool(far), colour=_ALERT if far else _INK)
         y = top + -(-len(shown) // 2) * 20
-        notes = [f"{plural(len(self._holders) - len(shown), 'more job')} not listed."] * (len(shown) < len(self._holders))
+        notes = [f"{plural(len(self._holders) - len(shown), 'more job')} not listed."] * (
+            len(shown) < len(self._holders)
+        )
         notes.append("Grey lines join each GPU to its local cores and closest NICs.")
-        notes += ["A red dashed line joins a job's cores to a GPU far from them."] * any(map(self._far_gpus, self._holders))
+        notes += ["A red dashed line joins a job's cores to a GPU far from them."] * any(
+            map(self._far_gpus, self._holders)
+        )
         self._text(_MARGIN, y + 2, " ".join(notes), size=11, colour=_FAINT)
         return y
 
@@ -183,7 +225,14 @@ class _Drawing:
         self._parts.append(f'<rect {box} fill="{fill}" stroke="{stroke}"/>')
 
     def _text(
-        self, x: float, y: float, text: str, size: int = 12, colour: str = _INK, bold: bool = False, anchor: str = "start"
+        self,
+        x: float,
+        y: float,
+        text: str,
+        size: int = 12,
+        colour: str = _INK,
+        bold: bool = False,
+        anchor: str = "start",
     ) -> None:
         style = f'font-size="{size}" fill="{colour}" text-anchor="{anchor}"' + ' font-weight="bold"' * bold
         self._parts.append(f'<text x="{x:g}" y="{y:g}" {style}>{_xml(text)}</text>')
@@ -192,7 +241,9 @@ class _Drawing:
         (x1, y1), (x2, y2) = start, end
         path = f"M{x1:g},{y1:g} C{(x1 + x2) / 2:g},{y1:g} {(x1 + x2) / 2:g},{y2:g} {x2:g},{y2:g}"
         dashes = ' stroke-dasharray="6 4"' * dashed
-        self._parts.append(f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="{1.5 + dashed / 2:g}"{dashes}/>')
+        self._parts.append(
+            f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="{1.5 + dashed / 2:g}"{dashes}/>'
+        )
 
 
 def _xml(text: str) -> str:

@@ -16,7 +16,9 @@ from rverify.topology.synthetic import VENDORS, Card, Machine, synthesize
 @click.option("--packages", type=click.IntRange(1), default=2, show_default=True, help="Sockets.")
 @click.option("--cores", type=click.IntRange(1), default=8, show_default=True, help="Cores in each package.")
 @click.option("--threads", type=click.IntRange(1), default=1, show_default=True, help="Threads in each core.")
-@click.option("--caches", type=click.IntRange(0), default=0, help="L3 caches in each package; the GPUs hang under them.")
+@click.option(
+    "--caches", type=click.IntRange(0), default=0, help="L3 caches in each package; the GPUs hang under them."
+)
 @click.option("--gpus", type=click.IntRange(0, MAX_GPUS), default=4, show_default=True, help="Cards, spread evenly.")
 @click.option("--vendor", type=click.Choice(list(VENDORS)), default="nvidia", show_default=True, help="Of the cards.")
 @click.option("--memory", type=Parsed("size", parse_size), default="16G", show_default=True, help="Of each card.")

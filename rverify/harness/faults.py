@@ -61,7 +61,9 @@ def _give(site: _Site, gpu: int) -> bool:
     part, gpus = site.part, site.part.held.gpus | IdSet([gpu])
     part.held, part.env = part.held._replace(gpus=gpus), job_environment(site.node, gpus).set
     if part.seen:
-        part.seen = replace(part.seen, gpus=tuple(sorted([*part.seen.gpus, site.node.gpu(gpu)], key=lambda each: each.id)))
+        part.seen = replace(
+            part.seen, gpus=tuple(sorted([*part.seen.gpus, site.node.gpu(gpu)], key=lambda each: each.id))
+        )
     return True
 
 

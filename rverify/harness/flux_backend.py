@@ -26,7 +26,9 @@ class FluxBackend:
         self.node, self._path, self._stock = load_topology(path), path, stock
         if stock and not exists_here(self.node):
             cure = "use the model backend, or a topology such as `rverify synth two-cpu`"
-            raise InputError(f"stock Flux restricts by real binding, and this machine lacks the topology's CPUs; {cure}")
+            raise InputError(
+                f"stock Flux restricts by real binding, and this machine lacks the topology's CPUs; {cure}"
+            )
 
     def run(self, scenario: Scenario) -> list[Observed]:
         if self._stock and any(wanted.sessions for _, wanted in scenario.walk()):
@@ -52,7 +54,12 @@ class Descent:
         return [broker["env"] for broker in brokers], [parse_topology(broker["xml"], uri) for broker in brokers]
 
     def _one(self, wanted: Wanted, uri: str) -> Observed:
-        options = [f"-N{wanted.nodes}", f"-n{wanted.nodes}", f"-c{wanted.cores}", *[f"-g{wanted.gpus}"] * bool(wanted.gpus)]
+        options = [
+            f"-N{wanted.nodes}",
+            f"-n{wanted.nodes}",
+            f"-c{wanted.cores}",
+            *[f"-g{wanted.gpus}"] * bool(wanted.gpus),
+        ]
         options += [f"--gpu-sessions={wanted.sessions}"] * bool(wanted.sessions)
         done = self._instance.run("flux", "alloc", "--bg", *options, env={"FLUX_URI": uri}, check=False)
         if done.returncode:

@@ -1,7 +1,7 @@
 """A throw-away Flux instance on real brokers.
 
-    with FluxInstance("node.xml", policy={"mode": "pack"}) as instance:
-        instance.run("flux", "run", "-n1", "-g1", "printenv", "CUDA_VISIBLE_DEVICES")
+with FluxInstance("node.xml", policy={"mode": "pack"}) as instance:
+    instance.run("flux", "run", "-n1", "-g1", "printenv", "CUDA_VISIBLE_DEVICES")
 """
 
 from __future__ import annotations
@@ -59,7 +59,9 @@ class FluxInstance(Sandbox):
     def _start(self) -> None:
         require_supported_flux()
         outside = ("FLUX_URI", "FLUX_JOB_ID", *MASK_VARIABLES)
-        env = {name: value for name, value in os.environ.items() if name not in outside and not name.startswith("SLURM_")}
+        env = {
+            name: value for name, value in os.environ.items() if name not in outside and not name.startswith("SLURM_")
+        }
         command, self.env = start_command(self._launch, self.folder, {**env, **_ALL_LOCAL, **self._extra_env})
         # The initial program waits on a pipe of ours, so the instance ends when this process does, however that ends.
         program = ["sh", "-c", 'echo "$FLUX_URI"; exec cat >/dev/null']

@@ -39,7 +39,13 @@ class Verdict(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         nodes = [{"cores": str(cores), "gpus": str(gpus)} for cores, gpus in self.held]
         codes = [failure.code for failure in self.failures]
-        return {"path": self.path, "name": self.name, "nodes": nodes, "failures": codes, "allocations": [c.to_dict() for c in self.children]}
+        return {
+            "path": self.path,
+            "name": self.name,
+            "nodes": nodes,
+            "failures": codes,
+            "allocations": [c.to_dict() for c in self.children],
+        }
 
 
 class _Parent(NamedTuple):
@@ -64,15 +70,21 @@ def _judge(siblings: Sequence[Observed], parents: Sequence[_Parent], node: Topol
         for part in observed.nodes:
             parent = parents[part.rank]
             layer = Layer(f"allocation {path}", part.rank, parent.host, part.held, parent.view, part.seen)
-            report = check_layers(node, [parent.layer._replace(seen=None), layer] if parent.layer else [layer], Process(part.env))
+            report = check_layers(
+                node, [parent.layer._replace(seen=None), layer] if parent.layer else [layer], Process(part.env)
+            )
             own = (finding for finding in report.findings if finding.message.startswith(f"{layer.label},"))
             # Elsewhere an extra GPU is a warning; here the child must see exactly its own.
-            faults += [(f.code, f.message.partition(", ")[2]) for f in own if f.severity == ERROR or f.code == "gpu-extra"]
+            faults += [
+                (f.code, f.message.partition(", ")[2]) for f in own if f.severity == ERROR or f.code == "gpu-extra"
+            ]
             faults += taken.add(part, parent.limit)
             held.append(Holding(report.allocation[0].cores, report.allocation[0].gpus))
             inner.append(_Parent(layer, part.seen or parent.view, part.sessions or parent.limit, parent.host))
         failures = [Failure(code, path, message) for code, message in dict.fromkeys(faults)]
-        verdicts.append(Verdict(path, observed.wanted.name, held, failures, _judge(observed.children, inner, node, path)))
+        verdicts.append(
+            Verdict(path, observed.wanted.name, held, failures, _judge(observed.children, inner, node, path))
+        )
     return verdicts
 
 
@@ -82,7 +94,10 @@ def _unmet(observed: Observed) -> Iterator[tuple[str, str]]:
         yield "not-started", f"it did not start: {observed.error}"
     elif len(observed.nodes) != wanted.nodes or any(len(part.held.gpus) < wanted.gpus for part in observed.nodes):
         got = ", ".join(named_ids("GPU", part.held.gpus) for part in observed.nodes)
-        yield "short-allocation", f"it asked for {plural(wanted.gpus, 'GPU')} on {plural(wanted.nodes, 'node')}, and got {got}."
+        yield (
+            "short-allocation",
+            f"it asked for {plural(wanted.gpus, 'GPU')} on {plural(wanted.nodes, 'node')}, and got {got}.",
+        )
 
 
 class _Taken:
@@ -101,4 +116,7 @@ class _Taken:
         over = IdSet(gpu for gpu in part.held.gpus if self._sessions[part.rank, gpu] > limit)
         if over:
             most = max(self._sessions[part.rank, gpu] for gpu in over)
-            yield "gpu-given-twice", f"with its siblings it holds {most} sessions of {named_ids('GPU', over)}; the limit is {limit}."
+            yield (
+                "gpu-given-twice",
+                f"with its siblings it holds {most} sessions of {named_ids('GPU', over)}; the limit is {limit}.",
+            )

@@ -43,13 +43,17 @@ class ModelBackend:
         return self._run(scenario.allocations, top, scenario.policy, "")
 
     def _run(self, siblings: Sequence[Wanted], brokers: Sequence[_Broker], policy: Policy, path: str) -> list[Observed]:
-        pool = Pool((Node(rank, f"node{rank}", b.offered, inherited=b.inherited) for rank, b in enumerate(brokers)), policy)
+        pool = Pool(
+            (Node(rank, f"node{rank}", b.offered, inherited=b.inherited) for rank, b in enumerate(brokers)), policy
+        )
         observed = []
         for at, wanted in enumerate(siblings):
             grants = _allocate(pool, wanted, f"{path}/{at}")
             inner = [self._nest(brokers[grant.rank], grant, pool) for grant in grants]
             nodes = [
-                OnNode(g.rank, Holding(g.cores, IdSet(g.gpus)), wanted.sessions, self._env(brokers[g.rank], g), broker.view)
+                OnNode(
+                    g.rank, Holding(g.cores, IdSet(g.gpus)), wanted.sessions, self._env(brokers[g.rank], g), broker.view
+                )
                 for g, broker in zip(grants, inner)
             ]
             observed.append(Observed(wanted, nodes, self._run(wanted.allocations, inner, policy, f"{path}/{at}")))
@@ -62,7 +66,9 @@ class ModelBackend:
             xml = restrict_xml(parent.xml, grant.cores, grant.gpus, source=self._source)
         view = offered = parse_topology(xml, "the restricted topology")
         if self._stock:
-            offered = replace(view, gpus=tuple(replace(self.node.gpu(gpu), cores=IdSet(), core_rings=()) for gpu in grant.gpus))
+            offered = replace(
+                view, gpus=tuple(replace(self.node.gpu(gpu), cores=IdSet(), core_rings=()) for gpu in grant.gpus)
+            )
         slots = (slot for slot in pool.state(grant.rank).kind.slots if slot.gpu.id in grant.gpus)
         shares = tuple((slot.gpu.id, grant.need.sessions or slot.limit, slot.device_limit, 0) for slot in slots)
         return _Broker(xml, view, offered, Inherited(shares))
@@ -84,5 +90,7 @@ def _allocate(pool: Pool, wanted: Wanted, path: str) -> list[Grant]:
     grants = pool.allocate(request)
     if grants is None:
         reason = why_not_now(pool, request)
-        raise InputError(f"allocation {path} does not fit in its parent beside its siblings: it {reason and reason.message}")
+        raise InputError(
+            f"allocation {path} does not fit in its parent beside its siblings: it {reason and reason.message}"
+        )
     return grants

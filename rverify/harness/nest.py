@@ -1,7 +1,7 @@
 """Run scenarios on a backend, judge them, and shrink the first failure.
 
-    result = nest("node.xml", random_trees=100, depth=3, seed=1)
-    assert not result.failures
+result = nest("node.xml", random_trees=100, depth=3, seed=1)
+assert not result.failures
 """
 
 from __future__ import annotations
@@ -47,7 +47,9 @@ class NestResult(NamedTuple):
             "allocations": len(verdicts),
             "failures": [failure._asdict() for failure in self.failures],
             "with_gpus": sum(any(held.gpus for held in verdict.held) for verdict in verdicts),
-            "lost_a_gpu": sum(any(failure.code == "gpu-missing" for failure in verdict.failures) for verdict in verdicts),
+            "lost_a_gpu": sum(
+                any(failure.code == "gpu-missing" for failure in verdict.failures) for verdict in verdicts
+            ),
             "trees": [[top.to_dict() for top in tree] for tree in self.trees],
             "smallest": self.smallest.to_dict() if self.smallest else None,
         }
@@ -78,7 +80,9 @@ def nest(
     with tempfile.TemporaryDirectory(prefix="rverify-nest-") as folder:
         model, path = ModelBackend(xml, source, stock), Path(folder, "node.xml")
         path.write_text(xml, encoding="utf-8")
-        runner = _Runner(model if backend == "model" else _live_backend(backend, path, stock, slurm_inner), model, fault)
+        runner = _Runner(
+            model if backend == "model" else _live_backend(backend, path, stock, slurm_inner), model, fault
+        )
         whole_only = backend == "slurm" or (backend == "flux" and stock)
         scenarios = [scenario] if scenario else runner.random(random_trees, depth, seed, nodes, 1 if whole_only else 4)
         trees, failed = [], None

@@ -41,10 +41,14 @@ class Backend(Protocol):
 def on_nodes(r: ResourceSet, envs: Sequence[Mapping[str, str]], views: Sequence[Topology | None]) -> list[OnNode]:
     share, whole = read_share(r.scheduling, r.hosts), r.with_shared_gpus()
     sessions = [node.gpus[0].sessions if node.gpus else None for node in share.nodes] if share else [None] * len(envs)
-    return [OnNode(rank, whole.holding(rank), n, env, seen) for rank, n, env, seen in zip(r.ranks, sessions, envs, views)]
+    return [
+        OnNode(rank, whole.holding(rank), n, env, seen) for rank, n, env, seen in zip(r.ranks, sessions, envs, views)
+    ]
 
 
-def families(siblings: list[Observed], parent: Observed | None = None) -> Iterator[tuple[Observed | None, list[Observed]]]:
+def families(
+    siblings: list[Observed], parent: Observed | None = None
+) -> Iterator[tuple[Observed | None, list[Observed]]]:
     """Each group of siblings, with their parent."""
     yield parent, siblings
     for observed in siblings:

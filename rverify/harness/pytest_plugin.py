@@ -1,8 +1,8 @@
 """Fixtures for testing a site's own hardware. pytest loads this in every project, so it imports nothing until used.
 
-    def test_two_jobs_share_a_gpu(flux_instance, gpu_topology):
-        flux = flux_instance(gpu_topology("two-socket"), policy={"nodes": [{"gpus": [{"max_sessions": 2}]}]})
-        flux.run("flux", "submit", "--cc=1-2", "--wait", "-g1", "--gpu-sessions=1", "true")
+def test_two_jobs_share_a_gpu(flux_instance, gpu_topology):
+    flux = flux_instance(gpu_topology("two-socket"), policy={"nodes": [{"gpus": [{"max_sessions": 2}]}]})
+    flux.run("flux", "submit", "--cc=1-2", "--wait", "-g1", "--gpu-sessions=1", "true")
 """
 
 from __future__ import annotations

@@ -60,7 +60,9 @@ class Sandbox:
                 timeout=timeout,
             )
         except subprocess.TimeoutExpired:
-            raise UnavailableError(f"{self._name}: `{line}` did not end in {timeout:g} s\n{self.log()[-2000:]}") from None
+            raise UnavailableError(
+                f"{self._name}: `{line}` did not end in {timeout:g} s\n{self.log()[-2000:]}"
+            ) from None
         if check and done.returncode:
             raise UnavailableError(f"{self._name}: `{line}` exited {done.returncode}\n{done.stdout}{done.stderr}")
         return done
@@ -98,7 +100,14 @@ class Sandbox:
         with open(self.folder / "log", "a") as log:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(
-                command, env=self.env, cwd=self.folder, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True
+                command,
+                env=self.env,
+                cwd=self.folder,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=log,
+                text=True,
+                start_new_session=True,
             )
         assert self._process.stdout is not None
         ready = select.select([self._process.stdout], [], [], _START_SECONDS)[0]

@@ -30,9 +30,17 @@ class Wanted(NamedTuple):
     allocations: tuple[Wanted, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        given = {key: value for key, value in self._asdict().items() if value != self._field_defaults[key] or key in ("cores", "gpus")}
+        given = {
+            key: value
+            for key, value in self._asdict().items()
+            if value != self._field_defaults[key] or key in ("cores", "gpus")
+        }
         ids = {key: str(value) for key, value in given.items() if isinstance(value, IdSet)}
-        return {**given, **ids, **({"allocations": [each.to_dict() for each in self.allocations]} if self.allocations else {})}
+        return {
+            **given,
+            **ids,
+            **({"allocations": [each.to_dict() for each in self.allocations]} if self.allocations else {}),
+        }
 
 
 class Scenario(NamedTuple):
@@ -100,14 +108,18 @@ def _wanted(data: Mapping[str, Any]) -> Wanted:
     return Wanted(**fields)
 
 
-def random_scenario(topology: Topology, depth: int, rng: random.Random, nodes: int = 1, most_sessions: int = 4) -> Scenario:
+def random_scenario(
+    topology: Topology, depth: int, rng: random.Random, nodes: int = 1, most_sessions: int = 4
+) -> Scenario:
     """A tree with a branch of exactly that depth. Cores and GPUs are drawn apart, so many pairs are far apart."""
     limit = rng.choice([1, 1, most_sessions])
     gpus = dict.fromkeys(topology.gpu_ids, limit)
     return Scenario(_random_children(len(topology.cores), gpus, nodes, depth, rng), nodes, limit)
 
 
-def _random_children(cores: int, gpus: Mapping[int, int], nodes: int, depth: int, rng: random.Random) -> tuple[Wanted, ...]:
+def _random_children(
+    cores: int, gpus: Mapping[int, int], nodes: int, depth: int, rng: random.Random
+) -> tuple[Wanted, ...]:
     """`gpus` has each GPU's sessions."""
     free_cores, free, children = list(range(cores)), dict(gpus), list[Wanted]()
     for levels in [depth, rng.randint(1, depth)][: rng.choice([1, 1, 2])] if depth else ():
@@ -125,7 +137,9 @@ def _random_children(cores: int, gpus: Mapping[int, int], nodes: int, depth: int
         free_cores = [core for core in free_cores if core not in set(own_cores)]
         own_nodes = rng.randint(1, nodes)
         inner = _random_children(count, given, own_nodes, levels - 1, rng)
-        children.append(Wanted(count, len(own_gpus), own_nodes, sessions, IdSet(own_cores), IdSet(own_gpus), None, inner))
+        children.append(
+            Wanted(count, len(own_gpus), own_nodes, sessions, IdSet(own_cores), IdSet(own_gpus), None, inner)
+        )
     return tuple(children)
 
 

@@ -41,7 +41,9 @@ class SlurmBackend:
         if any(wanted.sessions and wanted.gpus > 1 for wanted in scenario.allocations):
             raise InputError("Slurm puts a job's shards on one GPU, so at the first level `sessions` needs `gpus: 1`")
         with contextlib.ExitStack() as running:
-            cluster = running.enter_context(SlurmCluster(self._path, policy=scenario.policy, nodes=scenario.nodes, hooks=True))
+            cluster = running.enter_context(
+                SlurmCluster(self._path, policy=scenario.policy, nodes=scenario.nodes, hooks=True)
+            )
             use_steps = steps_do and self._inner != "flux"
             return [self._job(wanted, scenario, cluster, running, use_steps) for wanted in scenario.allocations]
 
@@ -75,7 +77,9 @@ class SlurmBackend:
         envs = self._environments(cluster, [*srun, "--exact", *self._options(wanted)], wanted, running)
         # Slurm does not tell a step's cores.
         held = {host: Holding(IdSet(), IdSet.coerce(env.get("SLURM_STEP_GPUS", ""))) for host, env in envs.items()}
-        return Observed(wanted, [OnNode(job.hosts.index(host), held[host], None, env, None) for host, env in envs.items()])
+        return Observed(
+            wanted, [OnNode(job.hosts.index(host), held[host], None, env, None) for host, env in envs.items()]
+        )
 
     def _environments(
         self, cluster: SlurmCluster, srun: list[str], wanted: Wanted, running: contextlib.ExitStack
@@ -86,7 +90,9 @@ class SlurmBackend:
         script = 'env -0 > "$SLURMD_NODENAME.tmp" && mv "$SLURMD_NODENAME.tmp" "$SLURMD_NODENAME.env" && exec cat'
         with open(cluster.folder / "log", "a") as log:
             command = cluster.command(*srun, "sh", "-c", script)
-            running.enter_context(subprocess.Popen(command, env=cluster.env, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log))
+            running.enter_context(
+                subprocess.Popen(command, env=cluster.env, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log)
+            )
         cluster.wait_until(lambda: len(list(folder.glob("*.env"))) == wanted.nodes, "a step to start")
         return {path.stem: load_environment(path) for path in sorted(folder.glob("*.env"))}
 

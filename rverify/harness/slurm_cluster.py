@@ -107,7 +107,21 @@ class SlurmCluster(Sandbox):
         major, minor = re.findall("[0-9]+", self.out("slurmd", "-V"))[:2]
         self.version = (int(major), int(minor))
         self._write_config()
-        self._spawn(["unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec", self._script()])
+        self._spawn(
+            [
+                "unshare",
+                "--net",
+                "--uts",
+                "--mount",
+                "--pid",
+                "--fork",
+                "--kill-child",
+                "--mount-proc",
+                "sh",
+                "-ec",
+                self._script(),
+            ]
+        )
         self.wait_until(self._is_settled, "the nodes to register")
 
     def _is_settled(self) -> bool:
@@ -124,7 +138,9 @@ class SlurmCluster(Sandbox):
         settings = {
             **dict(ClusterName="rverify", SlurmctldHost="localhost(127.0.0.1)", SlurmUser="root", SlurmdUser="root"),
             **dict(AuthInfo=f"socket={folder}/munge.socket", StateSaveLocation=f"{folder}/state", MailProg="/bin/true"),
-            **dict(SlurmdSpoolDir=f"{folder}/spool.%n", SlurmdPidFile=f"{folder}/%n.pid", SlurmctldPidFile=f"{folder}/pid"),
+            **dict(
+                SlurmdSpoolDir=f"{folder}/spool.%n", SlurmdPidFile=f"{folder}/%n.pid", SlurmctldPidFile=f"{folder}/pid"
+            ),
             **dict(ProctrackType="proctrack/linuxproc", MpiDefault="none", ReturnToService="2", KillWait="2"),
             **dict(SchedulerParameters="batch_sched_delay=0,sched_min_interval=0", SlurmdParameters="config_overrides"),
             **needed,
@@ -133,12 +149,19 @@ class SlurmCluster(Sandbox):
         }
         node = {**dict(word.split("=", 1) for word in generated.slurm_conf[-1].split()[1:]), **self._node}
         lines = [f"{key}={value}" for key, value in settings.items()]
-        lines.append(f"NodeName={hosts} NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7000-{6999 + len(self.hosts)}] RealMemory=1000 " + " ".join(f"{k}={v}" for k, v in node.items()))
+        lines.append(
+            f"NodeName={hosts} NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7000-{6999 + len(self.hosts)}] RealMemory=1000 "
+            + " ".join(f"{k}={v}" for k, v in node.items())
+        )
         lines.append("PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP")
         self.conf.write_text("".join(f"{line}\n" for line in lines))
-        (folder / "gres.conf").write_text(generated.text() if self._gres is None else self._gres.format(dev=folder / "dev"))
+        (folder / "gres.conf").write_text(
+            generated.text() if self._gres is None else self._gres.format(dev=folder / "dev")
+        )
         constrained = f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}/cgroup\nConstrainDevices=yes\n"
-        (folder / "cgroup.conf").write_text(constrained if self._constrain else "CgroupPlugin=disabled\n" * (self.version >= (24, 5)))
+        (folder / "cgroup.conf").write_text(
+            constrained if self._constrain else "CgroupPlugin=disabled\n" * (self.version >= (24, 5))
+        )
         if self._hooks:
             hooks = HookSettings(str(folder / "tables"), str(folder / "hooks.log"), str(folder / "xml"))
             for path, text in hook_files(str(self.conf), hooks, self.env["PATH"]).items():

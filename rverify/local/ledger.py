@@ -1,9 +1,9 @@
 """One node's scheduler, kept in a directory and run by whichever caller holds the lock.
 
-    ledger.json   the policy, the controls and the jobs; replaced in one step, so a kill in mid-write loses nothing
-    node.json     the topology
-    leases/       one pipe for each job, which shows that it is alive
-    events.N.jsonl
+ledger.json   the policy, the controls and the jobs; replaced in one step, so a kill in mid-write loses nothing
+node.json     the topology
+leases/       one pipe for each job, which shows that it is alive
+events.N.jsonl
 """
 
 from __future__ import annotations
@@ -117,7 +117,9 @@ class Ledger:
     def transaction(self, topology: Topology | None = None) -> Iterator[Transaction]:
         """Free what dead jobs held, let the caller act, start whatever fits, and save. An error saves nothing."""
         if not self.is_mine:
-            raise InputError(f"only its owner, {user_name(self._owner)}, can change this state directory", str(self.path))
+            raise InputError(
+                f"only its owner, {user_name(self._owner)}, can change this state directory", str(self.path)
+            )
         with open(os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             state = self.snapshot(topology)

@@ -142,5 +142,7 @@ def _named(hosts: Hostlist, gpus: IdSet | None) -> Reply:
 
 def _outline(rule: Mapping[str, Any]) -> object:
     """What a node rule applies to and which keys it sets, without their values."""
-    gpus = tuple((str(gpu.get("ids")), gpu.get("model"), gpu.get("vendor"), *sorted(gpu)) for gpu in rule.get("gpus", ()))
+    gpus = tuple(
+        (str(gpu.get("ids")), gpu.get("model"), gpu.get("vendor"), *sorted(gpu)) for gpu in rule.get("gpus", ())
+    )
     return (str(rule.get("hosts")), *sorted(rule), *sorted(rule.get("resources", ())), gpus)

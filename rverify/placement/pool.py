@@ -1,8 +1,8 @@
 """The allocator. It is pure: no clock, no environment and no I/O.
 
-    pool = Pool.of(topology, nodes=4, policy=policy)
-    grants = pool.allocate(Request.of(cores=8, gpus=1))
-    pool.free(grants)
+pool = Pool.of(topology, nodes=4, policy=policy)
+grants = pool.allocate(Request.of(cores=8, gpus=1))
+pool.free(grants)
 """
 
 from __future__ import annotations

@@ -72,7 +72,9 @@ class Lane:
         if -self.by_duration[-1][0] > seconds:
             return None
         front = (entry[2] for entry in reversed(self.by_priority[-_SEARCHED_IN_ORDER:]))
-        return next((job for job in front if job.duration is not None and job.duration <= seconds), self.by_duration[-1][2])
+        return next(
+            (job for job in front if job.duration is not None and job.duration <= seconds), self.by_duration[-1][2]
+        )
 
 
 class Queue:

@@ -47,14 +47,18 @@ def why_not_now(pool: Pool, request: Request, within: int = ANY) -> Reason | Non
         closed = f"{bit_count(able & ~pool.open):,} of {plural(bit_count(able), 'node')} that could run it"
         return _wants(request, "drained", f"down or drained: {closed} ({_hosts(pool, able & ~pool.open)})")
     full = able & pool.open & ~pool.index.ranking(request.need).fitting
-    rank = _lowest(full or next(s.members & able for s in pool.index.occupied if s.members & able and s is not s.kind.empty))
+    rank = _lowest(
+        full or next(s.members & able for s in pool.index.occupied if s.members & able and s is not s.kind.empty)
+    )
     state = pool.state(rank)
     reason = obstacle(state, request.need.times(room_for(state, request) + 1)) or Reason("node-busy", "is in use")
     text = f"{pool.nodes[rank].host} {reason.message}"
     if request.least > 1:
         text = f"{capacity:,} can start now; {text}"
     others = bit_count(full) - 1
-    return _wants(request, reason.code, text + (f" ({plural(others, 'other node')}: no room either)" if others > 0 else ""))
+    return _wants(
+        request, reason.code, text + (f" ({plural(others, 'other node')}: no room either)" if others > 0 else "")
+    )
 
 
 def node_classes(pool: Pool, request: Request, within: int = ANY) -> list[dict[str, Any]]:
@@ -73,7 +77,12 @@ def node_classes(pool: Pool, request: Request, within: int = ANY) -> list[dict[s
             key = (id(state.kind) if never else None, reason.code)
             classes[key] = (classes.get(key, (0,))[0] | members, reason)
     return [
-        {"hosts": _hosts(pool, mask), "count": bit_count(mask), "code": code, "message": f"{_first_host(pool, mask)} {text}"}
+        {
+            "hosts": _hosts(pool, mask),
+            "count": bit_count(mask),
+            "code": code,
+            "message": f"{_first_host(pool, mask)} {text}",
+        }
         for mask, (code, text) in sorted(classes.values(), key=lambda entry: _lowest(entry[0]))
         if mask
     ]

@@ -1,9 +1,9 @@
 """The one queue and allocator behind `place`, `run` and Flux. It is pure: callers pass the time in.
 
-    scheduler = Scheduler(nodes, policy)
-    scheduler.submit(Job("1", Request.of(gpus=1)), now=0)
-    for job in scheduler.schedule(now=0): ...
-    scheduler.finish("1", now=60)
+scheduler = Scheduler(nodes, policy)
+scheduler.submit(Job("1", Request.of(gpus=1)), now=0)
+for job in scheduler.schedule(now=0): ...
+scheduler.finish("1", now=60)
 """
 
 from __future__ import annotations

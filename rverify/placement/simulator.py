@@ -1,6 +1,6 @@
 """Play a job list through the scheduler in simulated time.
 
-    result = place(load_jobs("jobs.yaml"), topology, policy, nodes=4)
+result = place(load_jobs("jobs.yaml"), topology, policy, nodes=4)
 """
 
 from __future__ import annotations
@@ -78,7 +78,9 @@ def place(
     explainer = Explainer(scheduler, run.now)
     outcomes = [run.outcome(job, explainer) for job in run.jobs]
     summary = {"placed": 0, "pending": 0, "denied": 0, **Counter(job.state for job in outcomes)}
-    return Placement(outcomes, {**summary, **summarize(scheduler.pool, run.jobs)}, list(unmatched_rules(scheduler.pool)))
+    return Placement(
+        outcomes, {**summary, **summarize(scheduler.pool, run.jobs)}, list(unmatched_rules(scheduler.pool))
+    )
 
 
 class _Run:
@@ -153,5 +155,7 @@ class _Run:
             cause = doomed.pop()
             for job in self._dependents.pop(cause.name, ()):
                 if job not in self._denied:
-                    self._denied[job] = Reason("dependency", f"waits for job {cause.id} ({cause.name}), which is denied.")
+                    self._denied[job] = Reason(
+                        "dependency", f"waits for job {cause.id} ({cause.name}), which is denied."
+                    )
                     doomed.append(job)

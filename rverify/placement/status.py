@@ -39,7 +39,10 @@ def status(scheduler: Scheduler, now: float, hosts: str | None = None, max_jobs:
                 holders.setdefault((grant.rank, gpu), []).append(job.id)
     aside = (job for job in scheduler.waiting.values() if scheduler.withheld(job))
     waiting = list(islice(chain(scheduler.queue.in_order(), aside), max_jobs))
-    explainer, starts = Explainer(scheduler, now), forecast(scheduler, now, [job.id for job in waiting[:_FORECAST_JOBS]])
+    explainer, starts = (
+        Explainer(scheduler, now),
+        forecast(scheduler, now, [job.id for job in waiting[:_FORECAST_JOBS]]),
+    )
     queue = {key: getattr(policy, key) for key in ("mode", "order", "scheduling")}
     counts = {"running": len(scheduler.running), "pending": len(scheduler.waiting)}
     return {
@@ -49,7 +52,8 @@ def status(scheduler: Scheduler, now: float, hosts: str | None = None, max_jobs:
         "settings": scheduler.controls.settings,
         "nodes": [_node(scheduler, rank, holders.get((rank, None), [])) for rank in ranks],
         "gpus": [gpu for rank in ranks for gpu in _gpus(scheduler, rank, holders)],
-        "jobs": [_job(scheduler, job) for job in running] + [_job(scheduler, job, explainer, starts) for job in waiting],
+        "jobs": [_job(scheduler, job) for job in running]
+        + [_job(scheduler, job, explainer, starts) for job in waiting],
     }
 
 

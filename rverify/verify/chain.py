@@ -66,7 +66,10 @@ def against_parents(chain: Sequence[ResourceSet], ranks: IdSet) -> Iterator[tupl
     if end and inner.expiration > end:
         yield ranks, Fault("outlives-parent", ERROR, IdSet(), f"ends {inner.expiration - end:g} s after its parent.")
     elif 0 < inner.starttime < start:
-        yield ranks, Fault("outlives-parent", ERROR, IdSet(), f"starts {start - inner.starttime:g} s before its parent.")
+        yield (
+            ranks,
+            Fault("outlives-parent", ERROR, IdSet(), f"starts {start - inner.starttime:g} s before its parent."),
+        )
 
 
 def _overstep(held: Holding, cores: IdSet, gpus: IdSet, relative_gpus: bool) -> Iterator[Fault]:

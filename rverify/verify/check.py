@@ -1,7 +1,7 @@
 """Say whether an allocation is sound.
 
-    report = check(load_resource_set("R.json"), load_topology("node.xml"))
-    for finding in report.findings: ...
+report = check(load_resource_set("R.json"), load_topology("node.xml"))
+for finding in report.findings: ...
 """
 
 from __future__ import annotations

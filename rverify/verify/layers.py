@@ -53,7 +53,9 @@ def check_layers(node: Topology, layers: Sequence[Layer], process: Process | Non
             faults += checks.advice(held, node)
             faults += checks.against_environment(held.gpus, node, *process) if process else ()
         where = f"{layer.label}, rank {layer.rank} ({layer.host})"
-        findings += [Finding(code, level, IdSet([layer.rank]), ids, f"{where}: {text}") for code, level, ids, text in faults]
+        findings += [
+            Finding(code, level, IdSet([layer.rank]), ids, f"{where}: {text}") for code, level, ids, text in faults
+        ]
         outer = layer, held
     assert outer is not None
     layer, held = outer

@@ -109,7 +109,9 @@ def _why_lost(lost: list[Gpu], held: Holding, node: Topology, seen: Topology) ->
     packages = IdSet(gpu.package for gpu in lost if gpu.package is not None)
     used = IdSet(package for core in held.cores & node.core_ids if (package := node.cores[core].package) is not None)
     near = IdSet.union(gpu.cores for gpu in lost)
-    place = f"on {named_ids('package', packages)}" if packages and not packages & used else f"by {named_ids('core', near)}"
+    place = (
+        f"on {named_ids('package', packages)}" if packages and not packages & used else f"by {named_ids('core', near)}"
+    )
     they, them = ("It is", "it") if len(lost) == 1 else ("They are", "them")
     return f"{they} {place}, where the job has no cores, so the restriction dropped {them}. {_LOAD_THE_PLUGIN}"
 

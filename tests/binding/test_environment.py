@@ -15,7 +15,9 @@ from rverify.binding.nics import NicChooser
 @pytest.mark.parametrize("name", ["two-socket", "mixed-vendor", "partitions"])
 def test_the_runtimes_read_back_what_was_selected(name):
     topology = node(name)
-    stale = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"), "1")
+    stale = dict.fromkeys(
+        ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"), "1"
+    )
     for gpus in (IdSet(ids) for count in range(4) for ids in combinations(topology.gpu_ids, count)):
         for accessible in (None, gpus | IdSet([3])):
             env = job_environment(topology, gpus, accessible=accessible).apply(stale)
@@ -23,7 +25,9 @@ def test_the_runtimes_read_back_what_was_selected(name):
 
 
 def test_numbering_within_a_device_cgroup():
-    assert reported("env", xml("two-socket"), "--gpus", "2-3", "--relative-gpus")["set"]["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert (
+        reported("env", xml("two-socket"), "--gpus", "2-3", "--relative-gpus")["set"]["CUDA_VISIBLE_DEVICES"] == "0,1"
+    )
     assert reported("env", xml("two-socket"), "--gpus", 3, "--accessible", "1,3")["set"]["CUDA_VISIBLE_DEVICES"] == "1"
     with pytest.raises(InputError, match="device cgroup"):
         job_environment(node("two-socket"), [0], accessible=[1])
@@ -37,7 +41,9 @@ def test_mps_limits_for_a_shared_request():
 def test_nic_variables():
     fabric = reported("env", xml("two-socket"), "--gpus", 1, "--max-hca-per-gpu", 2)["set"]
     assert (fabric["UCX_NET_DEVICES"], fabric["NCCL_IB_HCA"]) == ("mlx5_1:1,mlx5_0:1", "=mlx5_1:1,mlx5_0:1")
-    assert reported("env", xml("partitions"), "--gpus", 4, "--max-hca-per-gpu", 0)["set"]["FI_CXI_DEVICE_NAME"] == "cxi1"
+    assert (
+        reported("env", xml("partitions"), "--gpus", 4, "--max-hca-per-gpu", 0)["set"]["FI_CXI_DEVICE_NAME"] == "cxi1"
+    )
     assert "UCX_NET_DEVICES" not in reported("env", xml("two-socket"), "--gpus", 1)["set"]
 
 

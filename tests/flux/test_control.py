@@ -64,7 +64,9 @@ def test_drain_why_status_and_set(start):
     assert "draining: ECC" in flux.rverify("status").stdout
     assert 'rverify_gpu_up{host="node0",rank="0",gpu="3"} 0' in flux.rverify("status", "--prometheus").stdout
     assert running in "".join(ElementTree.fromstring(flux.rverify("status", "node1", "--svg").stdout).itertext())
-    with subprocess.Popen([RVERIFY, "drain", "node1", "--wait"], env=flux.instance.env, stderr=subprocess.PIPE) as drain:
+    with subprocess.Popen(
+        [RVERIFY, "drain", "node1", "--wait"], env=flux.instance.env, stderr=subprocess.PIPE
+    ) as drain:
         drain.stderr.readline()
         flux.end(running)
         assert drain.wait(30) == 0

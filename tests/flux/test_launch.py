@@ -28,22 +28,38 @@ def masks(flux, *options, variable="CUDA_VISIBLE_DEVICES"):
 def test_the_shell_plugin_sets_what_rverify_env_does(start, machine):
     topology = node(machine)
     flux = start(machine, policy=limits(4, gpu_resources={"example.com/v": {"ids": 1, "variable": "VGPU"}}))
-    for count, sessions, hca in ((0, None, "inf"), (1, None, "closest"), (2, 1, "inf"), (3, None, "closest"), (4, 3, "inf")):
+    for count, sessions, hca in (
+        (0, None, "inf"),
+        (1, None, "closest"),
+        (2, 1, "inf"),
+        (3, None, "closest"),
+        (4, 3, "inf"),
+    ):
         options = [f"-g{count}"] * bool(count) + [f"--gpu-sessions={sessions}", "--gpu-memory=1G"] * bool(sessions)
         job = flux.flux("submit", "--env=HIP_VISIBLE_DEVICES=7", f"--gpu-max-hca={hca}", *options, "env", "-0")
-        got = dict(entry.split("=", 1) for entry in flux.flux("job", "attach", job).split("\0") if entry.startswith(OURS))
+        got = dict(
+            entry.split("=", 1) for entry in flux.flux("job", "attach", job).split("\0") if entry.startswith(OURS)
+        )
         record = flux.r(job).get("scheduling", {}).get("rverify", {"hosts": {"": [{"gpus": []}]}})
         gpus = [gpu["id"] for gpu in next(iter(record["hosts"].values()))[0]["gpus"]]
         nics = () if hca == "inf" else NicChooser(topology).choose(gpus, hca)
         shares = dict.fromkeys(gpus, Share(sessions, 4, 1 << 30)) if sessions else None
         wanted = job_environment(topology, gpus, nics, shares=shares, selectors={1: "VGPU"})
         assert len(gpus) == count
-        assert got == wanted.apply({"HIP_VISIBLE_DEVICES": "7", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": got.get("CUDA_VISIBLE_DEVICES", "")})
+        assert got == wanted.apply(
+            {
+                "HIP_VISIBLE_DEVICES": "7",
+                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+                "CUDA_VISIBLE_DEVICES": got.get("CUDA_VISIBLE_DEVICES", ""),
+            }
+        )
 
 
 def test_each_task_gets_the_gpu_next_to_its_cores(start):
     flux = start("l3-scrambled")
-    assert masks(flux, "-n8", "-c8", "-g1", "-o", "gpu-affinity=per-task", variable="ROCR_VISIBLE_DEVICES") == list("45236701")
+    assert masks(flux, "-n8", "-c8", "-g1", "-o", "gpu-affinity=per-task", variable="ROCR_VISIBLE_DEVICES") == list(
+        "45236701"
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +93,9 @@ def test_a_constrained_instance_counts_within_the_allocation(start):
     nested = "flux submit -g1 --wait-event=start sleep 99 >&2; flux run -g1 printenv CUDA_VISIBLE_DEVICES"
     unset = "--env=-FLUX_EXEC_CONSTRAINED_RESOURCES"
     assert flux.flux("alloc", "-n2", "-g1", unset, "sh", "-c", nested) == "1"
-    assert "device cgroup would deny it" in flux.run("flux", "run", "-g1", "--gpu-sessions=1", "true", check=False).stderr
+    assert (
+        "device cgroup would deny it" in flux.run("flux", "run", "-g1", "--gpu-sessions=1", "true", check=False).stderr
+    )
 
 
 needs_flux = pytest.mark.skipif(bool(FluxInstance.missing()), reason=FluxInstance.missing() or "")

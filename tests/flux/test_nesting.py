@@ -30,14 +30,18 @@ def test_the_gpu_is_lost_without_the_plugin_and_kept_with_it(start, plugins, vis
 def test_three_levels_deep_on_two_brokers(start):
     flux = start("l3-scrambled", brokers=2)
     levels = ["-N2 -n2 -c24 -g6", "-N2 -n2 -c9 -g4", "-N2 -n2 -c2 -g3"]
-    script = f"flux resource drain -no {{reason}}; flux run -N2 -n2 -g2 sh -c '{RVERIFY} check --json | tr -d \"\\n\"; echo'"
+    script = (
+        f"flux resource drain -no {{reason}}; flux run -N2 -n2 -g2 sh -c '{RVERIFY} check --json | tr -d \"\\n\"; echo'"
+    )
     reports = [json.loads(line) for line in inside(flux, levels, script).stdout.split("\n") if line]
     assert [(report["ok"], len(report["chain"])) for report in reports] == [(True, 4)] * 2
     assert {report["allocation"][0]["ranks"] for report in reports} == {"0", "1"}
 
 
 def test_a_wrong_mask_is_found_from_inside(start):
-    done = start("two-socket").run("flux", "run", "-n1", "-g1", "env", "CUDA_VISIBLE_DEVICES=3", RVERIFY, "check", "--json", check=False)
+    done = start("two-socket").run(
+        "flux", "run", "-n1", "-g1", "env", "CUDA_VISIBLE_DEVICES=3", RVERIFY, "check", "--json", check=False
+    )
     assert codes(json.loads(done.stdout)) == {"env-mismatch": "0,3"}
 
 
@@ -59,7 +63,15 @@ def test_a_child_inherits_the_policy_and_stays_within_its_share(start):
 def test_flux_batch_while_a_gpu_is_shared(start):
     flux = start("two-socket", policy=limits(2, mode="pack"))
     flux.start("-n1", "-g1", "--gpu-sessions=1")
-    job = flux.flux("batch", "-n1", "-g1", "--gpu-sessions=1", "--output=out", "--wrap", "flux run -g1 printenv CUDA_VISIBLE_DEVICES")
+    job = flux.flux(
+        "batch",
+        "-n1",
+        "-g1",
+        "--gpu-sessions=1",
+        "--output=out",
+        "--wrap",
+        "flux run -g1 printenv CUDA_VISIBLE_DEVICES",
+    )
     flux.flux("job", "status", job)
     assert (flux.instance.folder / "out").read_text() == "0\n"
 
@@ -79,7 +91,9 @@ def test_the_time_limit_follows_the_parents(start, brokers):
 
 def test_brokers_on_one_node_divide_its_gpus(start):
     flux = start("two-socket")
-    script = flux.script("inner.sh", f"flux run -N2 -n2 -g2 sh -c '{RVERIFY} check >&2 && printenv CUDA_VISIBLE_DEVICES'")
+    script = flux.script(
+        "inner.sh", f"flux run -N2 -n2 -g2 sh -c '{RVERIFY} check >&2 && printenv CUDA_VISIBLE_DEVICES'"
+    )
     assert sorted(flux.flux("run", "-n2", "-g2", "flux", "start", "sh", script).split()) == ["0,1", "2,3"]
 
 
@@ -100,7 +114,9 @@ def test_restriction_works_under_other_schedulers(start, scheduler):
 
 @pytest.mark.parametrize("verify", ["drain", "warn"])
 def test_a_rank_that_lacks_a_gpu(flux_instance, tmp_path, verify):
-    (tmp_path / "site.toml").write_text(f"rverify.verify = '{verify}'\nresource.config = [{{hosts = 'node0', cores = '0-1', gpus = '0-3'}}]\nresource.noverify = true")
+    (tmp_path / "site.toml").write_text(
+        f"rverify.verify = '{verify}'\nresource.config = [{{hosts = 'node0', cores = '0-1', gpus = '0-3'}}]\nresource.noverify = true"
+    )
     instance = flux_instance(xml("unequal"), brokers=1, options=[f"--conf={tmp_path / 'site.toml'}"])
     finding = "rverify: gpu-missing: rank 0 (node0): GPU 3 is allocated, but the node has GPUs 0-2."
     assert instance.out("flux", "resource", "drain", "-no", "{reason}").startswith(finding) == (verify == "drain")

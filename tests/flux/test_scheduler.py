@@ -68,7 +68,9 @@ def test_refused_at_submission(cluster, options, cause):
     assert cause in done.stderr
 
 
-@pytest.mark.parametrize("attribute", ["rverify=7", 'rverify={"sessions":-1}', 'constraints={"xor":[]}', 'constraints={"ranks":["x"]}'])
+@pytest.mark.parametrize(
+    "attribute", ["rverify=7", 'rverify={"sessions":-1}', 'constraints={"xor":[]}', 'constraints={"ranks":["x"]}']
+)
 def test_a_malformed_request_fails_only_its_own_job(cluster, attribute):
     job = cluster.submit("--flags=novalidate", "-n1", "-g1", f"--setattr={attribute}")
     assert "bad-request" in cluster.flux("job", "wait-event", "-t", 30, job, "exception")
@@ -80,7 +82,16 @@ def test_flux_commands_work_while_gpus_are_shared(cluster):
     assert cluster.sessions()[:5] == [2, 2, 2, 2, 0]
     assert cluster.flux("resource", "list", "-s", "allocated", "-no", "{ncores}") == "2"
     assert cluster.field(jobs[0], "sched.resource_summary") == "rank0/core0,gpu[0-3]"
-    legacy = cluster.run("flux", "resource", "list", "-s", "allocated", "-no", "{ngpus}", env={"FLUX_RESOURCE_LIST_RPC": "sched.resource-status"})
+    legacy = cluster.run(
+        "flux",
+        "resource",
+        "list",
+        "-s",
+        "allocated",
+        "-no",
+        "{ngpus}",
+        env={"FLUX_RESOURCE_LIST_RPC": "sched.resource-status"},
+    )
     assert legacy.stdout.strip() == "4"
 
 
@@ -123,7 +134,11 @@ def test_everything_is_rebuilt_after_a_kill(start):
 
     def picture():
         status = flux.ask("status")
-        return status["gpus"], status["nodes"], [(job["id"], job["nodes"], job["end"], job["state"]) for job in status["jobs"]]
+        return (
+            status["gpus"],
+            status["nodes"],
+            [(job["id"], job["nodes"], job["end"], job["state"]) for job in status["jobs"]],
+        )
 
     flux.reason(waiting, "job-type")
     before = picture()
@@ -135,7 +150,9 @@ def test_everything_is_rebuilt_after_a_kill(start):
 
 
 def test_it_takes_over_from_sched_simple(start):
-    flux = start("two-socket", nodes=1, options=["--conf=modules.alternatives={sched='sched-simple',feasibility='sched-simple'}"])
+    flux = start(
+        "two-socket", nodes=1, options=["--conf=modules.alternatives={sched='sched-simple',feasibility='sched-simple'}"]
+    )
     flux.start("-n1", "-g3")
     assert "needs the sched-rverify" in flux.run("flux", "submit", *SHARE, "true", check=False).stderr
     assert "does not run sched-rverify" in flux.rverify("status", check=False).stderr
@@ -185,13 +202,21 @@ def test_queues_properties_unlike_nodes_and_a_node_that_is_down(start, tmp_path)
             {hosts = "node1", cores = "0-15", gpus = "1-3", properties = ["large"]},
         ]
     """
-    flux = start("two-socket", brokers=2, options=[configured(tmp_path, site), "--test-start-mode=leader", "-Sbroker.quorum=1"])
+    flux = start(
+        "two-socket", brokers=2, options=[configured(tmp_path, site), "--test-start-mode=leader", "-Sbroker.quorum=1"]
+    )
     flux.flux("queue", "start", "--all")
     small, large = flux.start("-n1", "-g1"), flux.submit("-q", "large", "-n1", "-c8", "-g2")
     assert flux.r(small)["execution"]["properties"] == {"small": "0"}
     flux.reason(large, "drained")
     start_uri = flux.out("sh", "-c", "echo ${FLUX_URI%/*}/start")
-    flux.run("flux", "python", "-c", "import flux; flux.Flux().rpc('start.run', {'rank': 1}).get()", env={"FLUX_URI": start_uri})
+    flux.run(
+        "flux",
+        "python",
+        "-c",
+        "import flux; flux.Flux().rpc('start.run', {'rank': 1}).get()",
+        env={"FLUX_URI": start_uri},
+    )
     assert flux.started(large) == [("node1", [2, 3])]
 
 

@@ -47,7 +47,12 @@ def test_settings_change_the_choice(box):
     box.run("--", "true")
     box.do("set", "--gpus", 3, "--priority", 5, "--mode", "priority")
     assert box.mask() == "3"
-    for wrong in (("--gpus", 9, "--priority", 1), ("elsewhere", "--weight", 1), ("--job-type", "x", "--priority", 1), ()):
+    for wrong in (
+        ("--gpus", 9, "--priority", 1),
+        ("elsewhere", "--weight", 1),
+        ("--job-type", "x", "--priority", 1),
+        (),
+    ):
         box.do("set", *wrong, status=2)
 
 

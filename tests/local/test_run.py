@@ -102,7 +102,18 @@ def test_cpus_are_bound_only_with_cores(box):
 
 def test_the_environment_of_a_shared_and_declared_gpu(box):
     policy = write(box.folder / "p", {"gpu_resources": {"example.com/v": {"ids": 2, "variable": "VGPU"}}})
-    flags = ("--policy", policy, "--max-sessions", 4, "--max-hca-per-gpu", 1, "--resource", "example.com/v", "--gpu-memory", "1G")
+    flags = (
+        "--policy",
+        policy,
+        "--max-sessions",
+        4,
+        "--max-hca-per-gpu",
+        1,
+        "--resource",
+        "example.com/v",
+        "--gpu-memory",
+        "1G",
+    )
     names = ("VGPU", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "UCX_NET_DEVICES")
     assert box.run(*flags, "--", "printenv", *names).stdout.split() == ["2", "25", "0=1024M", "mlx5_2:1"]
 
@@ -122,7 +133,9 @@ def test_a_directory_that_others_could_tamper_with_is_refused(box, open_to_all):
     assert "tamper" in box.run("--", "true", status=2).stderr
 
 
-@pytest.mark.parametrize(("text", "cause"), [("{", "damaged"), ('{"version": 2}', "upgrade rverify"), ('{"version": 1}', "damaged")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("{", "damaged"), ('{"version": 2}', "upgrade rverify"), ('{"version": 1}', "damaged")]
+)
 def test_a_ledger_that_cannot_be_read_is_left_as_it_is(box, text, cause):
     box.run("--", "true")
     write(box.state / "ledger.json", text)

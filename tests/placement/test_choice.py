@@ -141,7 +141,12 @@ def test_a_long_job_runs_beside_the_reservation_on_another_gpu():
         {"name": "long", "count": 2, "gpus": 1, "duration": 999},
     ]
     outcomes = placed(jobs, "mixed-vendor")
-    assert [(job.start, gpu) for job, gpu in zip(outcomes, gpus(outcomes))] == [(0, "1"), (100, "1,2"), (0, "0"), (0, "3")]
+    assert [(job.start, gpu) for job, gpu in zip(outcomes, gpus(outcomes))] == [
+        (0, "1"),
+        (100, "1,2"),
+        (0, "0"),
+        (0, "3"),
+    ]
 
 
 def test_a_short_job_is_found_far_down_the_queue():
@@ -149,7 +154,9 @@ def test_a_short_job_is_found_far_down_the_queue():
     assert starts(placed([*jobs, {"name": "short", "gpus": 1, "duration": 50}]))["short"] == 0
 
 
-@pytest.mark.parametrize(("rule", "expected"), [("prefer", ["node1", "node2", "node0"]), ("require", ["node1", "node2", "gpus-busy"])])
+@pytest.mark.parametrize(
+    ("rule", "expected"), [("prefer", ["node1", "node2", "node0"]), ("require", ["node1", "node2", "gpus-busy"])]
+)
 def test_affinity_is_to_the_node_and_then_its_group(rule, expected):
     racks = [{"hosts": "node[1-2]", "group": "rack"}, {"hosts": "node0", "job_types": ["next"], "weight": 9}]
     first = {"name": "first", "gpus": 4, "duration": 1, "affinity": "k"}
@@ -159,17 +166,26 @@ def test_affinity_is_to_the_node_and_then_its_group(rule, expected):
 
 def test_what_waits_for_a_job_that_does_not_end():
     jobs = [{"name": "big", "gpus": 9}, {"after": "big"}, {"name": "forever"}, {"after": "forever"}]
-    assert [(job.state, job.reason and job.reason.code) for job in placed(jobs)][1::2] == [("denied", "dependency"), ("pending", "dependency")]
+    assert [(job.state, job.reason and job.reason.code) for job in placed(jobs)][1::2] == [
+        ("denied", "dependency"),
+        ("pending", "dependency"),
+    ]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("mode: load\nnodes:\n  - gpus:\n      - max_sesions: 2\n", ":4: nodes[0].gpus[0].max_sesions: unknown key; did you mean 'max_sessions'?"),
+        (
+            "mode: load\nnodes:\n  - gpus:\n      - max_sesions: 2\n",
+            ":4: nodes[0].gpus[0].max_sesions: unknown key; did you mean 'max_sessions'?",
+        ),
         ("mode: priorty\n", ":1: mode: 'priorty' is not allowed; did you mean 'priority'?"),
         ("nodes:\n  - resources: {scratch: 2X}\n", ":2: nodes[0].resources.scratch: expected an amount"),
         ("nodes:\n  - gpus: [{max_sessions: 0}]\n", "the minimum is 1"),
-        ("job_types: {pc1: {}}\nnodes:\n  - job_types: [pc11]\n", ":3: nodes[0].job_types: 'pc11' is not under job_types"),
+        (
+            "job_types: {pc1: {}}\nnodes:\n  - job_types: [pc11]\n",
+            ":3: nodes[0].job_types: 'pc11' is not under job_types",
+        ),
         ("gpu_resources: {a.com/b: {variable: 'X;rm'}}\n", "not the name of an environment variable"),
         ("version: 2\nnew_key: 1\n", "version 2 is not supported"),
     ],
@@ -196,7 +212,10 @@ def test_a_bad_job_list(text, message):
 
 
 def test_rules_that_match_nothing_are_reported(tmp_path):
-    rules = [{"hosts": "gpu[1-4]", "weight": 1}, {"gpus": [{"model": "*H100*", "priority": 1}, {"ids": "3-4", "priority": 1}]}]
+    rules = [
+        {"hosts": "gpu[1-4]", "weight": 1},
+        {"gpus": [{"model": "*H100*", "priority": 1}, {"ids": "3-4", "priority": 1}]},
+    ]
     policy = write(tmp_path / "p", {"nodes": rules})
     warnings = rverify("place", "-", "--topology", xml("two-cpu"), "--policy", policy, stdin="[{}]").stderr
     for expected in ("hosts gpu[1-4] matches no host", "model *H100* matches no GPU", "ids 4 matches no GPU"):

@@ -50,7 +50,9 @@ def random_cluster(rng):
 
 def random_request(rng):
     gpus = rng.choice([0, 1, 1, 1, 2, 3])
-    on_gpus = sometimes(rng, gpu_memory=rng.choice([6, 10]) * GIB, resource=rng.choice(["amd", "nvidia"])) if gpus else {}
+    on_gpus = (
+        sometimes(rng, gpu_memory=rng.choice([6, 10]) * GIB, resource=rng.choice(["amd", "nvidia"])) if gpus else {}
+    )
     request = Request.of(
         nodes=rng.choice([1, 1, 1, 2, 3]),
         cores=rng.randint(0, 3),
@@ -78,8 +80,13 @@ class Books:
             and sum(dict(need.resources).get("disk", 0) for need in needs) <= rule["resources"]["disk"]
             and sum((need.sessions or 1) * len(gpus) for need, _, gpus in held) <= rule.get("max_sessions", 99)
             and all(need.type in rule.get("job_types", [need.type]) for need in needs)
-            and all(n <= types.get(name, {}).get("max_per_node", 99) for name, n in Counter(n.type for n in needs).items())
-            and all(self._gpu_is_sound(gpu, rule["gpus"][gpu.id], [n for n, _, gpus in held if gpu.id in gpus]) for gpu in topology.gpus)
+            and all(
+                n <= types.get(name, {}).get("max_per_node", 99) for name, n in Counter(n.type for n in needs).items()
+            )
+            and all(
+                self._gpu_is_sound(gpu, rule["gpus"][gpu.id], [n for n, _, gpus in held if gpu.id in gpus])
+                for gpu in topology.gpus
+            )
         )
 
     def _gpu_is_sound(self, gpu, rule, needs):
@@ -91,7 +98,8 @@ class Books:
                 and need.resource in (None, gpu.resource)
                 and need.type in rule.get("job_types", [need.type])
                 and gpu.id in job_type.get("gpus", [gpu.id])
-                and sum(other.sessions or 1 for other in needs if other.type == need.type) <= job_type.get("max_sessions", 99)
+                and sum(other.sessions or 1 for other in needs if other.type == need.type)
+                <= job_type.get("max_sessions", 99)
             ):
                 return False
         return sum(n.sessions for n in needs) <= rule["max_sessions"] and sum(n.gpu_memory for n in needs) <= gpu.memory
@@ -106,7 +114,9 @@ class Books:
     def could_place(self, request, grants):
         def fits(rank, need):
             held = self._held(grants, rank)
-            return any(self.is_sound(rank, [*held, (need, need.cores, gpus)]) for gpus in combinations(range(4), need.gpus))
+            return any(
+                self.is_sound(rank, [*held, (need, need.cores, gpus)]) for gpus in combinations(range(4), need.gpus)
+            )
 
         counts = range(1, request.least + 1) if request.spread else [1]
         most = (max([0, *(n for n in counts if fits(each.rank, request.need.times(n)))]) for each in self.nodes)

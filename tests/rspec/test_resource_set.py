@@ -90,6 +90,10 @@ def test_constraints(constraint, ranks):
 
 
 def test_a_jobspec_with_a_range_and_a_socket():
-    slot = {"type": "slot", "count": 1, "with": [{"type": "socket", "count": 2, "with": [{"type": "core", "count": 3}]}]}
+    slot = {
+        "type": "slot",
+        "count": 1,
+        "with": [{"type": "socket", "count": 2, "with": [{"type": "core", "count": 3}]}],
+    }
     spec = read_jobspec({"resources": [{"type": "node", "count": {"min": 2, "max": 4}, "with": [slot]}]})
     assert (spec.nodes, spec.cores, spec.gpus) == ((2, 4), 6, 0)

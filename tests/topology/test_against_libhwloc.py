@@ -60,7 +60,9 @@ def test_restriction_keeps_exactly_the_allocated_gpus(path):
                     assert getattr(gpu, fact) == getattr(original, fact)
                 assert view.pus_of(gpu.cores) == whole.pus_of(original.cores) & view.pus_of(view.core_ids)
                 assert gpu.peers == original.peers & view.gpu_ids
-        loaded = subprocess.run(["lstopo-no-graphics", "--if", "xml", "-i", "-"], input=text, capture_output=True, text=True)
+        loaded = subprocess.run(
+            ["lstopo-no-graphics", "--if", "xml", "-i", "-"], input=text, capture_output=True, text=True
+        )
         assert (loaded.returncode, loaded.stderr) == (0, "")
 
 

@@ -46,7 +46,9 @@ def test_ids_come_from_the_runtime_and_not_from_the_tree():
 
 
 def test_version_1_reads_like_version_2():
-    old, new = ([(g.id, g.cores, g.nics, g.package, g.numa) for g in node(n).gpus] for n in ("two-socket-v1", "two-socket"))
+    old, new = (
+        [(g.id, g.cores, g.nics, g.package, g.numa) for g in node(n).gpus] for n in ("two-socket-v1", "two-socket")
+    )
     assert old == new
 
 
@@ -93,7 +95,10 @@ def test_opencl_devices_apart_from_their_cards_are_not_counted_twice():
     loose = [os_device(f"opencl0d{n}", 5, GPUVendor="NVIDIA Corporation", GPUModel="A100") for n in (0, 1)]
     cpu = os_device("opencl1d0", 5, OpenCLDeviceType="CPU", GPUVendor="Intel")
     topology = machine(card("04:00.0", V100), card("03:00.0", V100), *loose, cpu)
-    assert [(gpu.id, gpu.pci, gpu.model) for gpu in topology.gpus] == [(0, "0000:03:00.0", "A100"), (1, "0000:04:00.0", "A100")]
+    assert [(gpu.id, gpu.pci, gpu.model) for gpu in topology.gpus] == [
+        (0, "0000:03:00.0", "A100"),
+        (1, "0000:04:00.0", "A100"),
+    ]
 
 
 def test_mig_instances_are_gpus():
@@ -137,7 +142,10 @@ def test_the_model_survives_json(path):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [('"RverifyFormat" value="1"', '"RverifyFormat" value="2"', "newer rverify"), ('GpuId" value="1"', 'GpuId" value="x"', "damaged")],
+    [
+        ('"RverifyFormat" value="1"', '"RverifyFormat" value="2"', "newer rverify"),
+        ('GpuId" value="1"', 'GpuId" value="x"', "damaged"),
+    ],
 )
 def test_stamps_that_cannot_be_trusted(old, new, cause):
     with pytest.raises(InputError, match=cause):

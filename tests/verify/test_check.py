@@ -29,7 +29,10 @@ def test_the_lost_gpu_is_named_by_identity_even_when_the_view_renumbers():
 
 
 def test_a_view_alone_is_matched_by_id_and_count():
-    assert codes(check(r(("0", "4-6", "0-1")), seen=view("two-socket", "4-5", "1"))) == {"core-missing": "6", "gpu-missing": "0"}
+    assert codes(check(r(("0", "4-6", "0-1")), seen=view("two-socket", "4-5", "1"))) == {
+        "core-missing": "6",
+        "gpu-missing": "0",
+    }
 
 
 def test_a_view_of_other_cores():

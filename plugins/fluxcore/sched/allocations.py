@@ -70,7 +70,9 @@ class Allocations:
     def deny_impossible(self) -> None:
         """After nodes have left, or have turned out to lack what was assumed of them."""
         scheduler = self._scheduler
-        reasons = {request: why_never(scheduler.pool, request) for request in {j.request for j in scheduler.waiting.values()}}
+        reasons = {
+            request: why_never(scheduler.pool, request) for request in {j.request for j in scheduler.waiting.values()}
+        }
         for job in list(scheduler.waiting.values()):
             if reason := reasons[job.request]:
                 scheduler.cancel(job.id, time.time())

@@ -64,7 +64,17 @@ class Inventory:
                 topology = self._topologies.get(rank if rank in self._brokers else 0, _UNKNOWN)
                 if id(topology) not in padded:
                     padded[id(topology)] = _padded(topology, gpus)
-                nodes.append(Node(rank, hosts[rank], padded[id(topology)], cores, gpus, self._inherited(rank), topology is _UNKNOWN))
+                nodes.append(
+                    Node(
+                        rank,
+                        hosts[rank],
+                        padded[id(topology)],
+                        cores,
+                        gpus,
+                        self._inherited(rank),
+                        topology is _UNKNOWN,
+                    )
+                )
         return sorted(nodes, key=lambda node: node.rank)
 
     def _inherited(self, rank: int) -> Inherited | None:
@@ -89,4 +99,6 @@ class Inventory:
 def _padded(topology: Topology, gpus: IdSet) -> Topology:
     """With a stand-in for each GPU that R has and hwloc does not see, which any other scheduler would allocate."""
     unseen = [Gpu(gpu, gpu, "unknown") for gpu in gpus - topology.gpu_ids]
-    return replace(topology, gpus=tuple(sorted([*topology.gpus, *unseen], key=lambda gpu: gpu.id))) if unseen else topology
+    return (
+        replace(topology, gpus=tuple(sorted([*topology.gpus, *unseen], key=lambda gpu: gpu.id))) if unseen else topology
+    )
