@@ -98,10 +98,8 @@ class _Writer:
 
     def _package(self, holder: Element, index: int) -> list[Element]:
         machine = self._machine
-        cores, numa = (
-            range(index * machine.cores, (index + 1) * machine.cores),
-            1 << index * (not machine.shared_memory),
-        )
+        cores = range(index * machine.cores, (index + 1) * machine.cores)
+        numa = 1 if machine.shared_memory else 1 << index
         if machine.version == 1 and not machine.shared_memory:
             holder = self._with_memory(holder, index, cores)
         package = self._cpu_object(holder, "Package", index, cores, numa)

@@ -28,7 +28,7 @@ class _Bridge:
 
     def chain(self, job: str | None) -> list[dict[str, Any]]:
         """Each instance around the caller on this node, innermost first, with the job in it that holds the caller."""
-        handle, levels = self._handle, []
+        handle, levels = self._handle, list[dict[str, Any]]()
         while True:
             level = {
                 "uri": handle.attr_get("local-uri"),

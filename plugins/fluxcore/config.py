@@ -21,6 +21,7 @@ from rverify.base.text import quoted, suggestion
 PYTHON_VARIABLE = "RVERIFY_PYTHON"
 VERIFY = ("drain", "warn", "off")
 _KINDS = {"verify": str, "restrict": bool, "policy": dict, "policy-file": str}
+_WANTED = {"verify": "drain, warn or off", "restrict": "true or false", "policy": "a table", "policy-file": "a path"}
 _SECONDS = 30
 
 
@@ -41,10 +42,7 @@ def read_config(flux_config: Mapping[str, Any], inherited: Mapping[str, Any] | N
         if key not in _KINDS:
             raise InputError(f"unknown key rverify.{key}{suggestion(key, _KINDS)}", "Flux's config")
         if not isinstance(value, _KINDS[key]) or (key == "verify" and value not in VERIFY):
-            wanted = {"verify": "drain, warn or off", "restrict": "true or false", "policy": "a table"}.get(
-                key, "a path"
-            )
-            raise InputError(f"rverify.{key} must be {wanted}, not {quoted(value)}", "Flux's config")
+            raise InputError(f"rverify.{key} must be {_WANTED[key]}, not {quoted(value)}", "Flux's config")
     if "policy" in table and "policy-file" in table:
         raise InputError("give rverify.policy or rverify.policy-file, not both", "Flux's config")
     defaults = {key: value for key, value in (inherited or {}).items() if key in ("verify", "restrict")}

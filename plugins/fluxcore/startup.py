@@ -1,8 +1,8 @@
 """A broker's three start-up tasks.
 
 Flux asks the parent for its topology unless `resource.rediscover` is set, and with it set renumbers the GPUs. So the
-restricted XML goes in through FLUX_HWLOC_XMLFILE, and the right R replaces the discovered one before any scheduler asks.
-Flux's own watch on the parent's time limit stays in place.
+restricted XML goes in through FLUX_HWLOC_XMLFILE, and the right R replaces the discovered one before any scheduler
+asks. Flux's own watch on the parent's time limit stays in place.
 """
 
 from __future__ import annotations

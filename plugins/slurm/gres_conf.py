@@ -58,7 +58,8 @@ def gres_conf(
     cores = {slot.gpu.id: IdSet.union(socket for socket in sockets if socket & slot.gpu.cores) for slot in slots}
     prefix, shared = f"NodeName={hosts} " if hosts else "", any(slot.limit > 1 for slot in slots)
     lines = [
-        f"{prefix}Name=gpu Type={_type(slot.gpu)} File={file}{_details(slot, slots, cores[slot.gpu.id])}  # {ID_COMMENT} {slot.gpu.id}"
+        f"{prefix}Name=gpu Type={_type(slot.gpu)} File={file}{_details(slot, slots, cores[slot.gpu.id])}"
+        f"  # {ID_COMMENT} {slot.gpu.id}"
         for file, slot in by_file.items()
     ]
     lines += [f"{prefix}Name=shard File={file} Count={slot.limit}" for file, slot in by_file.items() if shared]
@@ -127,7 +128,7 @@ def _about_devices(kind: Kind, slots: Sequence[Slot], files: Mapping[int, Path])
         s.gpu.id for s in slots if s.gpu.id not in files and (s.gpu.vendor == "nvidia" or not s.gpu.render_node)
     )
     if guessed:
-        yield f"File= is named after the GPU's number for {named_ids('GPU', guessed)}. On the node, the driver's records are used"
+        yield f"File= is a guess for {named_ids('GPU', guessed)}. Run this on the node, with no XML, to ask the driver"
     merged = IdSet(slot.gpu.id for slot in kind.slots if slot.enabled) - IdSet(slot.gpu.id for slot in slots)
     if merged:
         yield f"{named_ids('GPU', merged)} left out: partitions that share a device file are one GPU to Slurm"
@@ -141,7 +142,7 @@ def _about_devices(kind: Kind, slots: Sequence[Slot], files: Mapping[int, Path])
 def _about_order(kind: Kind, slots: Sequence[Slot], cores: Mapping[int, IdSet], shared: bool) -> Iterator[str]:
     mode, priorities = kind.policy.mode, [slot.priority for slot in slots]
     if len(set(priorities)) > 1:
-        yield "the GPU preference is the order of the lines, which is safe only with ConstrainDevices=yes and no AutoDetect"
+        yield "the GPU preference is the lines' order, which is safe only with ConstrainDevices=yes and no AutoDetect"
         if len(set(cores.values())) > 1:
             yield "the GPU preference holds only within a socket: Slurm puts a job's socket first"
         if shared and mode == "load":

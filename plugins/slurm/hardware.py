@@ -22,7 +22,8 @@ def missing_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
         yield Fault("no-io-devices", ERROR, lost, "the topology has no I/O devices, so it cannot vouch for a GPU.")
     elif lost:
         files = ", ".join(gpu.file or "" for gpu, id_ in zip(config.gpus, config.ids) if id_ in lost)
-        text = f"Slurm offers {named_ids('GPU', lost)}{files and f' ({files})'}, but the node has {named_ids('GPU', topology.gpu_ids)}."
+        offered = named_ids("GPU", lost) + (files and f" ({files})")
+        text = f"Slurm offers {offered}, but the node has {named_ids('GPU', topology.gpu_ids)}."
         yield Fault("gpu-missing", ERROR, lost, text)
     cores, present = config.node.sockets * config.node.cores_per_socket, len(topology.cores)
     # A line that gives only CPUs= may be counting threads.
@@ -85,5 +86,5 @@ def against_policy(config: NodeConfig, policy: Policy) -> Iterator[Fault]:
         orders = (", ".join(map(str, ids)) for ids in (config.ids, wanted))
         yield mismatch(listed, "gres.conf lists the GPUs as {}, and the policy prefers {}.".format(*orders))
     if (counts or spread) and (policy.mode == "load") != config.conf.has("selecttypeparameters", "ll_shared_gres"):
-        text = f"mode {policy.mode} needs LL_SHARED_GRES {'in' if policy.mode == 'load' else 'out of'} SelectTypeParameters."
-        yield mismatch(listed, text, WARNING)
+        where = "in" if policy.mode == "load" else "out of"
+        yield mismatch(listed, f"mode {policy.mode} needs LL_SHARED_GRES {where} SelectTypeParameters.", WARNING)

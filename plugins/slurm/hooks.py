@@ -128,9 +128,8 @@ def main(arguments: Sequence[str]) -> int:
             raise InputError("written by a newer rverify; run `rverify slurm install` again", path)
         return run_hook(settings, host, job, job_gpus)
     except Exception as error:
-        log(
-            f"rverify could not check this node, and drains nothing: {error if isinstance(error, RverifyError) else repr(error)}"
-        )
+        cause = error if isinstance(error, RverifyError) else repr(error)
+        log(f"rverify could not check this node, and drains nothing: {cause}")
         return 0
 
 

@@ -48,5 +48,5 @@ def lint(
 
 def _topology_of(conf: SlurmConf, host: str, topology: Topology | Mapping[str, Topology] | None) -> Topology | None:
     if isinstance(topology, Mapping):
-        return topology[host] if host in topology else None
+        return topology.get(host)
     return topology if any(name == "gpu" for name, _, _ in conf.nodes[host].gres) else None

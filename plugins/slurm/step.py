@@ -25,7 +25,7 @@ def gpu_files(node: Topology, conf: SlurmConf | None, host: str) -> dict[int, Pa
 
 
 def opening_gpus(node: Topology, env: Mapping[str, str]) -> IdSet | None:
-    """The GPUs that a device cgroup lets through, or None if it denies none. Slurm denies only those that it manages."""
+    """The GPUs that a device cgroup lets through, or None if it denies none. Slurm denies only those it manages."""
     path = find_conf(env)
     files = gpu_files(node, SlurmConf(path) if path else None, node_name(env))
     denied = IdSet(gpu for gpu, file in files.items() if is_denied(file))

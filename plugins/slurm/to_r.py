@@ -36,7 +36,7 @@ def live_r(
     own_record: bool = False,
     live: Mapping[str, Topology] | None = None,
 ) -> ResourceSet:
-    """`own_record`: the id is a record's own, as in SLURM_JOB_ID, and not that of a whole array or heterogeneous job."""
+    """`own_record`: the id is a record's own, as in SLURM_JOB_ID, not that of a whole array or heterogeneous job."""
     records = select(_records(checked_job_id(job_id), env, via, timeout), job_id if own_record else None)
     hosts = Hostlist(
         host for record in records if not record.counts_cores for node in record.nodes for host in node.hosts
@@ -83,10 +83,8 @@ def records_as_r(records: Sequence[JobRecord], site: Site) -> ResourceSet:
     nodes = tuple(NodeShare(host, tuple(sorted(gpus.values()))) for host, gpus in shares.items())
     scheduling = {"writer": KEY, KEY: JobShare(nodes).to_dict()} if any(shares.values()) else None
     groups = grouped((IdSet([rank]), holding) for rank, holding in enumerate(held.values()))
-    start, end = (
-        min(record.start for record in records),
-        min((record.end for record in records if record.end), default=0),
-    )
+    start = min(record.start for record in records)
+    end = min((record.end for record in records if record.end), default=0)
     return ResourceSet(groups, Hostlist(held), {}, start, end, scheduling)
 
 

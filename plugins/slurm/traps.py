@@ -89,7 +89,8 @@ def _shards(config: NodeConfig) -> Iterator[Fault]:
         return
     base, extra = divmod(sum(counts), len(counts))
     evened = ", ".join(str(base + (at >= len(counts) - extra)) for at in range(len(counts)))
-    effect = f"{config.shards[0].line.place}: Slurm silently turns the shard counts {', '.join(map(str, counts))} into {evened}"
+    written = ", ".join(map(str, counts))
+    effect = f"{config.shards[0].line.place}: Slurm silently turns the shard counts {written} into {evened}"
     if config.gpus and not config.autodetect and not any(gpu.cores or gpu.type for gpu in config.gpus):
         cause = "the Name=gpu lines have neither Cores= nor Type=. Add one of them"
     elif any(name == "shard" and type_ for name, type_, _ in config.node.gres) and not any(
@@ -140,8 +141,8 @@ def _order(config: NodeConfig) -> Iterator[Fault]:
         return
     if not config.is_reordered:
         if config.ids != list(range(len(config.ids))) and all("nvidia" in file for file in files):
-            text = f"gres.conf skips a GPU, so Slurm's masks, which count its lines, do not name GPUs {ids}. List every GPU."
-            yield Fault("gpu-skipped", WARNING, ids, text)
+            text = f"gres.conf skips a GPU, so Slurm's masks, which count its lines, do not name GPUs {ids}."
+            yield Fault("gpu-skipped", WARNING, ids, f"{text} List every GPU.")
         return
     if not conf.constrains_devices or ("taskplugin" in conf.settings and not binds):
         order = ", ".join(map(str, config.ids))

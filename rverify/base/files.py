@@ -56,8 +56,8 @@ def _decode(data: bytes, source: str) -> str:
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     if encoding is None and len(data) >= 4:
         # Without a mark, UTF-16 shows as ASCII with every other byte zero.
-        zeros = [byte == 0 for byte in data[:4]]
-        encoding = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(tuple(zeros))
+        zeros = "".join("x" if byte else "0" for byte in data[:4])
+        encoding = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
     try:
         return data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:

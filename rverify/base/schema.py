@@ -40,13 +40,13 @@ class Schema:
                 f"version {quoted(version)} is not supported; this rverify reads version 1", ["version"]
             )
         data = self._tidied(document.data, self._root, document, ())
-        error = next(iter(self._validator.iter_errors(data)), None)
+        error: Any = next(iter(self._validator.iter_errors(data)), None)
         if error is None:
             return data
         path = tuple(error.absolute_path)
         if error.validator == "additionalProperties":
-            known = error.schema["properties"]  # type: ignore[index]
-            key = next(key for key in error.instance if key not in known)  # type: ignore[attr-defined]
+            known = error.schema["properties"]
+            key = next(key for key in error.instance if key not in known)
             raise keyed_error(document, f"unknown key{suggestion(key, known)}", (*path, key))
         raise keyed_error(document, _cause(error), path)
 

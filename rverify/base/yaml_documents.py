@@ -71,7 +71,7 @@ def _check_shape(text: str, source: str) -> None:
     values = aliased = 0
 
     def refuse(message: str) -> InputError:
-        return InputError(message, source, event.start_mark.line + 1)
+        return InputError(message, source, event.start_mark.line + 1 if event.start_mark else None)
 
     for event in yaml.parse(text, _Loader):
         size, height = 1, 0

@@ -18,7 +18,7 @@ from rverify.topology.reader import TopologyDirectory, load_topology
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in later clicks
     """A value that one of rverify's own parsers reads."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:

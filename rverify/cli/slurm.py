@@ -210,9 +210,14 @@ def install_command(
         topologies_or_live(topology)
     if policy:
         PolicyFlags(policy, None, None, None, None, None).resolve([])
-    read = (os.path.abspath(path) if path else None for path in (topology, policy))
     settings = HookSettings(
-        os.path.abspath(state_dir), os.path.abspath(log), *read, max_hca_per_gpu, not warn_only, timeout
+        state_dir=os.path.abspath(state_dir),
+        log=os.path.abspath(log),
+        topology=topology and os.path.abspath(topology),
+        policy=policy and os.path.abspath(policy),
+        max_hca_per_gpu=max_hca_per_gpu,
+        drain=not warn_only,
+        timeout=timeout,
     )
     files = hook_files(_conf_path(slurm_conf), None if uninstall else settings)
     put_files(files, dry_run, as_json, "Copy these files to every node, and then run: scontrol reconfigure")

@@ -30,7 +30,7 @@ def status_text(status: _Row, show_all: bool) -> str:
     blocks.append(_node_table(nodes, gpus, None if show_all else _MOST_GROUPS))
     listed = gpus if detailed else [gpu for gpu in gpus if gpu["state"] != "up" and gpu["rank"] in open_][:_MOST_GROUPS]
     if listed:
-        header = ("HOST", "GPU", "MODEL", "SESSIONS", "", "MEMORY", "PRIORITY", "STATE", "JOBS")
+        header = ["HOST", "GPU", "MODEL", "SESSIONS", "", "MEMORY", "PRIORITY", "STATE", "JOBS"]
         blocks.append(table(header, map(_gpu_row, listed)))
     running = [job for job in status["jobs"] if job["state"] == "running"]
     waiting = [job for job in status["jobs"] if job["state"] != "running"]
@@ -42,7 +42,7 @@ def status_text(status: _Row, show_all: bool) -> str:
         )
     if waiting:
         rows = [_waiting_row(job, status["time"]) for job in waiting]
-        header = ("QUEUE", "NAME", "TYPE", "PRIORITY", "WANTS", "WAITED", "STARTS", "REASON")
+        header = ["QUEUE", "NAME", "TYPE", "PRIORITY", "WANTS", "WAITED", "STARTS", "REASON"]
         blocks.append(table(header, rows) + _more(queue["pending"] - len(waiting), "jobs"))
     return "\n\n".join(blocks)
 

@@ -50,12 +50,7 @@ class ModelBackend:
         for at, wanted in enumerate(siblings):
             grants = _allocate(pool, wanted, f"{path}/{at}")
             inner = [self._nest(brokers[grant.rank], grant, pool) for grant in grants]
-            nodes = [
-                OnNode(
-                    g.rank, Holding(g.cores, IdSet(g.gpus)), wanted.sessions, self._env(brokers[g.rank], g), broker.view
-                )
-                for g, broker in zip(grants, inner)
-            ]
+            nodes = [self._on_node(grant, brokers[grant.rank], own) for grant, own in zip(grants, inner)]
             observed.append(Observed(wanted, nodes, self._run(wanted.allocations, inner, policy, f"{path}/{at}")))
         return observed
 
@@ -72,6 +67,10 @@ class ModelBackend:
         slots = (slot for slot in pool.state(grant.rank).kind.slots if slot.gpu.id in grant.gpus)
         shares = tuple((slot.gpu.id, grant.need.sessions or slot.limit, slot.device_limit, 0) for slot in slots)
         return _Broker(xml, view, offered, Inherited(shares))
+
+    def _on_node(self, grant: Grant, parent: _Broker, own: _Broker) -> OnNode:
+        held = Holding(grant.cores, IdSet(grant.gpus))
+        return OnNode(grant.rank, held, grant.need.sessions or None, self._env(parent, grant), own.view)
 
     def _env(self, parent: _Broker, grant: Grant) -> dict[str, str]:
         if self._stock:  # as Flux's gpu-affinity does, for every vendor

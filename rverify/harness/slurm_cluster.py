@@ -12,6 +12,7 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from shlex import quote
@@ -29,6 +30,26 @@ PREFIX_VARIABLE = "RVERIFY_SLURM_PREFIX"
 _PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "unshare", "nsenter", "ip")
 _DEVICE_MAJOR = 60  # set aside for local use, so no real driver answers
 _CGROUPS = Path("/sys/fs/cgroup/devices")
+_UNSHARE = ("unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
+_MUNGE_FILES = {"key-file": "key", "socket": "socket", "pid-file": "pid", "log-file": "log", "seed-file": "seed"}
+_SETTINGS = (
+    "ClusterName=rverify",
+    "SlurmctldHost=localhost(127.0.0.1)",
+    "SlurmUser=root",
+    "SlurmdUser=root",
+    "AuthInfo=socket={folder}/munge.socket",
+    "StateSaveLocation={folder}/state",
+    "SlurmdSpoolDir={folder}/spool.%n",
+    "SlurmdPidFile={folder}/%n.pid",
+    "SlurmctldPidFile={folder}/pid",
+    "MailProg=/bin/true",
+    "ProctrackType=proctrack/linuxproc",
+    "MpiDefault=none",
+    "ReturnToService=2",
+    "KillWait=2",
+    "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0",
+    "SlurmdParameters=config_overrides",
+)
 
 
 class SlurmCluster(Sandbox):
@@ -67,7 +88,7 @@ class SlurmCluster(Sandbox):
             return f"a Slurm cluster needs {', '.join(absent)}"
         if os.geteuid():
             return "a Slurm cluster needs root"
-        if os.system("unshare --net --mount --pid --fork true 2>/dev/null"):
+        if subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
             return "a Slurm cluster needs namespaces, which this container does not allow"
         if constrain_devices and not os.access(_CGROUPS / "tasks", os.W_OK):
             return "ConstrainDevices needs a writable cgroup v1 devices controller here"
@@ -107,21 +128,7 @@ class SlurmCluster(Sandbox):
         major, minor = re.findall("[0-9]+", self.out("slurmd", "-V"))[:2]
         self.version = (int(major), int(minor))
         self._write_config()
-        self._spawn(
-            [
-                "unshare",
-                "--net",
-                "--uts",
-                "--mount",
-                "--pid",
-                "--fork",
-                "--kill-child",
-                "--mount-proc",
-                "sh",
-                "-ec",
-                self._script(),
-            ]
-        )
+        self._spawn([*_UNSHARE, "sh", "-ec", self._script()])
         self.wait_until(self._is_settled, "the nodes to register")
 
     def _is_settled(self) -> bool:
@@ -136,23 +143,22 @@ class SlurmCluster(Sandbox):
         if self.version < (23, 11) or "SelectTypeParameters" not in needed:
             needed["SelectTypeParameters"] = "CR_Core"
         settings = {
-            **dict(ClusterName="rverify", SlurmctldHost="localhost(127.0.0.1)", SlurmUser="root", SlurmdUser="root"),
-            **dict(AuthInfo=f"socket={folder}/munge.socket", StateSaveLocation=f"{folder}/state", MailProg="/bin/true"),
-            **dict(
-                SlurmdSpoolDir=f"{folder}/spool.%n", SlurmdPidFile=f"{folder}/%n.pid", SlurmctldPidFile=f"{folder}/pid"
-            ),
-            **dict(ProctrackType="proctrack/linuxproc", MpiDefault="none", ReturnToService="2", KillWait="2"),
-            **dict(SchedulerParameters="batch_sched_delay=0,sched_min_interval=0", SlurmdParameters="config_overrides"),
+            **dict(line.format(folder=folder).split("=", 1) for line in _SETTINGS),
             **needed,
             "TaskPlugin": "task/cgroup" if self._constrain else "task/none",
             **self._settings,
         }
-        node = {**dict(word.split("=", 1) for word in generated.slurm_conf[-1].split()[1:]), **self._node}
+        node = {
+            "NodeName": hosts,
+            "NodeHostname": "localhost",
+            "NodeAddr": "127.0.0.1",
+            "Port": f"[7000-{6999 + len(self.hosts)}]",
+            "RealMemory": "1000",
+            **dict(word.split("=", 1) for word in generated.slurm_conf[-1].split()[1:]),
+            **self._node,
+        }
         lines = [f"{key}={value}" for key, value in settings.items()]
-        lines.append(
-            f"NodeName={hosts} NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7000-{6999 + len(self.hosts)}] RealMemory=1000 "
-            + " ".join(f"{k}={v}" for k, v in node.items())
-        )
+        lines.append(" ".join(f"{key}={value}" for key, value in node.items()))
         lines.append("PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP")
         self.conf.write_text("".join(f"{line}\n" for line in lines))
         (folder / "gres.conf").write_text(
@@ -196,9 +202,6 @@ class SlurmCluster(Sandbox):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
         return not self._cgroup.exists()
-
-
-_MUNGE_FILES = {"key-file": "key", "socket": "socket", "pid-file": "pid", "log-file": "log", "seed-file": "seed"}
 
 
 def _search_path() -> str:

@@ -48,10 +48,9 @@ class Explainer:
                 return Reason("queued", f"{wants}; there is room, and {plural(len(scheduler.queue), 'job')} to serve.")
             ahead = f"job {first.job.id} ({first.job.name}), which is ahead and wants {first.job.request.describe()}"
             return Reason("reserved", f"{wants}; what is free is kept for {ahead}{when and f', to start {when}'}.")
-        if not demand.pinned and job.affinity in scheduler.homes and why_never(scheduler.pool, *demand[:2]):
-            if not why_never(scheduler.pool, job.request):
-                home = scheduler.homes[job.affinity or ""]
-                return Reason("affinity", f"{reason.message} It must follow {job.affinity} to {home} or its group.")
+        home = None if demand.pinned else scheduler.homes.get(job.affinity or "")
+        if home and why_never(scheduler.pool, *demand[:2]) and not why_never(scheduler.pool, job.request):
+            return Reason("affinity", f"{reason.message} It must follow {job.affinity} to {home} or its group.")
         if first and first.demand == demand and first.after and when:
             return Reason(reason.code, f"{reason.message} First free {when} (job {first.after.id}).")
         return reason
@@ -64,7 +63,7 @@ class Explainer:
 
 def run_ahead(scheduler: Scheduler, now: float, on_start: Callable[[Job], bool]) -> None:
     """Let time pass until nothing more can start, or until `on_start` returns false."""
-    while all([on_start(job) for job in scheduler.schedule(now)]) and scheduler.waiting:
+    while all(map(on_start, scheduler.schedule(now))) and scheduler.waiting:
         first = next(scheduler.ending(), None)
         if first is None or first.end is None:
             return

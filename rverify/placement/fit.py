@@ -111,7 +111,7 @@ def _mode_keys(state: State, need: Need, indexes: Sequence[int]) -> dict[int, tu
     slots, policy = state.kind.slots, state.kind.policy
     job_type = policy.job_type(need.type)
     mode, preference = job_type.mode or policy.mode, job_type.gpu_preference
-    keys = {}
+    keys: dict[int, tuple[float, float]] = {}
     for index in indexes:
         slot = slots[index]
         load, rank = state.sessions[index] / slot.limit, -slot.priority

@@ -1,7 +1,7 @@
 """The index that finds the best node for a need without looking at the others.
 
-Sets of nodes are integers with one bit for each rank. For each need in use, a ranking maps every score to the nodes that
-have it, and catches up lazily from a journal of the nodes that changed.
+Sets of nodes are integers with one bit for each rank. For each need in use, a ranking maps every score to the nodes
+that have it, and catches up lazily from a journal of the nodes that changed.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -39,10 +39,8 @@ def status(scheduler: Scheduler, now: float, hosts: str | None = None, max_jobs:
                 holders.setdefault((grant.rank, gpu), []).append(job.id)
     aside = (job for job in scheduler.waiting.values() if scheduler.withheld(job))
     waiting = list(islice(chain(scheduler.queue.in_order(), aside), max_jobs))
-    explainer, starts = (
-        Explainer(scheduler, now),
-        forecast(scheduler, now, [job.id for job in waiting[:_FORECAST_JOBS]]),
-    )
+    explainer = Explainer(scheduler, now)
+    starts = forecast(scheduler, now, [job.id for job in waiting[:_FORECAST_JOBS]])
     queue = {key: getattr(policy, key) for key in ("mode", "order", "scheduling")}
     counts = {"running": len(scheduler.running), "pending": len(scheduler.waiting)}
     return {
@@ -88,7 +86,12 @@ def topology(scheduler: Scheduler, _now: float, host: str) -> Reply:
     return scheduler.pool.nodes[scheduler.pool.require_hosts(parse_hosts(host)).first].topology.to_dict()
 
 
-QUESTIONS: dict[str, Any] = {"status": status, "why": why, "draining": draining_work, "topology": topology}
+QUESTIONS: dict[str, Callable[..., Reply]] = {
+    "status": status,
+    "why": why,
+    "draining": draining_work,
+    "topology": topology,
+}
 
 
 def waiting_job(scheduler: Scheduler, job: str) -> Job:

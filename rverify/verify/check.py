@@ -46,7 +46,7 @@ def check(
     """
     chain = [level.with_shared_gpus() for level in (*parents, r)]
     scopes = _scopes(chain, rank)
-    findings = []
+    findings: list[Finding] = []
     for depth in range(1, len(chain)):
         outer = _Level(chain[:depth], scopes[depth - 1], topology, relative_gpus, needs_every_host=False)
         findings += _findings(outer.faults, chain[depth - 1], f"parent {depth}, ")

@@ -103,7 +103,7 @@ needs_flux = pytest.mark.skipif(bool(FluxInstance.missing()), reason=FluxInstanc
 
 @needs_flux
 def test_flux_env_makes_any_flux_start_load_the_plugins():
-    script = f'eval "$({RVERIFY} flux env)"; eval "$({RVERIFY} flux env)"; echo $FLUX_CLI_PLUGINPATH; flux start flux module list'
+    script = f'eval "$({RVERIFY} flux env)"; ' * 2 + "echo $FLUX_CLI_PLUGINPATH; flux start flux module list"
     said = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=True).stdout
     assert "sched-rverify" in said
     assert ":" not in said.partition("\n")[0]

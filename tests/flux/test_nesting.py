@@ -115,7 +115,8 @@ def test_restriction_works_under_other_schedulers(start, scheduler):
 @pytest.mark.parametrize("verify", ["drain", "warn"])
 def test_a_rank_that_lacks_a_gpu(flux_instance, tmp_path, verify):
     (tmp_path / "site.toml").write_text(
-        f"rverify.verify = '{verify}'\nresource.config = [{{hosts = 'node0', cores = '0-1', gpus = '0-3'}}]\nresource.noverify = true"
+        f"rverify.verify = '{verify}'\n"
+        "resource = {noverify = true, config = [{hosts = 'node0', cores = '0-1', gpus = '0-3'}]}"
     )
     instance = flux_instance(xml("unequal"), brokers=1, options=[f"--conf={tmp_path / 'site.toml'}"])
     finding = "rverify: gpu-missing: rank 0 (node0): GPU 3 is allocated, but the node has GPUs 0-2."

@@ -120,7 +120,8 @@ def test_a_slingshot_card_is_one_nic():
 def test_gpus_on_an_nvswitch_are_peers():
     gpus = [card(f"0{n}:00.0", V100, os_device(f"nvml{n}", index=n + 1)) for n in range(3)]
     ends, values = "OSDev:1 OSDev:2 OSDev:3 PCIDev:9", "0 0 0 5  0 0 0 5  0 0 0 0  5 5 0 0"
-    matrix = f'<distances2hetero name="NVLinkBandwidth"><indexes>{ends}</indexes><u64values>{values}</u64values></distances2hetero>'
+    rows = f"<indexes>{ends}</indexes><u64values>{values}</u64values>"
+    matrix = f'<distances2hetero name="NVLinkBandwidth">{rows}</distances2hetero>'
     assert [str(gpu.peers) for gpu in machine(*gpus, after=matrix).gpus] == ["1", "0", ""]
 
 

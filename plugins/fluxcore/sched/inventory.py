@@ -64,17 +64,8 @@ class Inventory:
                 topology = self._topologies.get(rank if rank in self._brokers else 0, _UNKNOWN)
                 if id(topology) not in padded:
                     padded[id(topology)] = _padded(topology, gpus)
-                nodes.append(
-                    Node(
-                        rank,
-                        hosts[rank],
-                        padded[id(topology)],
-                        cores,
-                        gpus,
-                        self._inherited(rank),
-                        topology is _UNKNOWN,
-                    )
-                )
+                inherited, assumed = self._inherited(rank), topology is _UNKNOWN
+                nodes.append(Node(rank, hosts[rank], padded[id(topology)], cores, gpus, inherited, assumed))
         return sorted(nodes, key=lambda node: node.rank)
 
     def _inherited(self, rank: int) -> Inherited | None:

@@ -30,6 +30,8 @@ from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, grouped
 
 _TICK_SECONDS, _ANNOTATE_SECONDS = 2.0, 0.2
+_Handler = Callable[[Any, Any], None]
+_handles: Callable[..., Callable[[_Handler], _Handler]] = request_handler
 
 
 class _Soon:
@@ -219,12 +221,12 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         else:
             self.handle.respond(message, reply)
 
-    @request_handler("sched.alloc", prefix=False)
+    @_handles("sched.alloc", prefix=False)
     def _alloc(self, message: Any) -> None:
         self._allocations.request(message)
         self._schedule_soon()
 
-    @request_handler("sched.free", prefix=False)
+    @_handles("sched.free", prefix=False)
     def _free(self, message: Any) -> None:
         payload = message.payload
         job_id = JobID(payload["id"]).f58plain
@@ -233,19 +235,19 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
             self._scheduler.finish(job_id, time.time(), ranks)
             self._schedule_soon()
 
-    @request_handler("sched.cancel", prefix=False)
+    @_handles("sched.cancel", prefix=False)
     def _cancel(self, message: Any) -> None:
         self._allocations.cancel(JobID(message.payload["id"]).f58plain)
         self._schedule_soon()
 
-    @request_handler("sched.prioritize", prefix=False)
+    @_handles("sched.prioritize", prefix=False)
     def _prioritize(self, message: Any) -> None:
         for flux_id, priority in message.payload.get("jobs", ()):
             if JobID(flux_id).f58plain in self._scheduler.waiting:
                 self._scheduler.set_priority(JobID(flux_id).f58plain, priority)
         self._schedule_soon()
 
-    @request_handler("sched.expiration", prefix=False)
+    @_handles("sched.expiration", prefix=False)
     def _expiration(self, message: Any) -> None:
         def move(payload: Any) -> None:
             if payload["expiration"] < 0:
@@ -256,7 +258,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
 
         self._answer(message, move)
 
-    @request_handler("sched.resource-status", prefix=False, allow_guest=True)
+    @_handles("sched.resource-status", prefix=False, allow_guest=True)
     def _resource_status(self, message: Any) -> None:
         r, jobs = self._inventory.r, self._scheduler.running.values()
         held: dict[int, Holding] = {}
@@ -267,7 +269,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         sets = {"all": r, "allocated": allocated, "down": r.only(IdSet.from_mask(self._scheduler.down))}
         self.handle.respond(message, {name: resources.to_dict() for name, resources in sets.items()})
 
-    @request_handler("feasibility.check", prefix=False, allow_guest=True)
+    @_handles("feasibility.check", prefix=False, allow_guest=True)
     def _feasibility(self, message: Any) -> None:
         def judge(payload: Any) -> None:
             reason = self._allocations.infeasible(payload["jobspec"])
@@ -276,37 +278,37 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
 
         self._answer(message, judge)
 
-    @request_handler("check", allow_guest=True)
+    @_handles("check", allow_guest=True)
     def _check(self, message: Any) -> None:
         """As `feasibility.check`, but only this scheduler answers."""
         self._feasibility(message)
 
-    @request_handler("config-reload")
+    @_handles("config-reload")
     def _config_reload(self, message: Any) -> None:
         self._answer(message, self._policies.reconfigure)
         self._apply_policy()
 
-    @request_handler("policy", allow_guest=True)
+    @_handles("policy", allow_guest=True)
     def _policy(self, message: Any) -> None:
         self.handle.respond(message, for_children(self._scheduler.policy))
 
-    @request_handler("ask", allow_guest=True)
+    @_handles("ask", allow_guest=True)
     def _ask(self, message: Any) -> None:
         self._answer(message, lambda payload: self._service.ask(payload["name"], payload["arguments"]))
 
-    @request_handler("command")  # Flux lets only the instance's owner through
+    @_handles("command")  # Flux lets only the instance's owner through
     def _command(self, message: Any) -> None:
         self._answer(message, lambda payload: self._service.command(payload["name"], payload["arguments"]))
         self._schedule_soon()
 
-    @request_handler("events", allow_guest=True)
+    @_handles("events", allow_guest=True)
     def _events(self, message: Any) -> None:
         try:
             self._feed.request(message)
         except (ValueError, TypeError, AttributeError) as error:
             self.handle.respond_error(message, errno.EPROTO, f"bad request: {error!r}")
 
-    @request_handler("stats-get", allow_guest=True)
+    @_handles("stats-get", allow_guest=True)
     def _stats(self, message: Any) -> None:
         counts = {"pending_jobs": len(self._scheduler.waiting), "running_jobs": len(self._scheduler.running)}
         self.handle.respond(message, {**counts, "node_kinds": len(self._scheduler.pool.index.kinds)})

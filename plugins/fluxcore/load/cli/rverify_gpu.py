@@ -27,13 +27,13 @@ def _submission() -> Any:
     return submission
 
 
-class RverifyGpuOptions(CLIPlugin):
+class RverifyGpuOptions(CLIPlugin):  # type: ignore[misc]
     """Options for sched-rverify: GPU sharing, GPU memory and kind, job types, affinity and NICs."""
 
     def __init__(self, prog: str, prefix: str = "gpu") -> None:
         super().__init__(prog, prefix=prefix)
         for name, metavar, text in _OPTIONS:
-            how = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
+            how: dict[str, object] = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
             self.add_option(f"--{name}", help=text, **how)
 
     def preinit(self, args: Any) -> None:
