@@ -63,3 +63,9 @@ class Flux:
 
 def starter(flux_instance):
     return lambda machine, **options: Flux(flux_instance(xml(machine), **options))
+
+
+def scheduled_by(scheduler):
+    """Options of `flux start` and `flux alloc` that choose a scheduler module."""
+    feasibility = scheduler.replace("qmanager", "feasibility")
+    return [f"--conf=modules.alternatives.sched={scheduler}", f"--conf=modules.alternatives.feasibility={feasibility}"]

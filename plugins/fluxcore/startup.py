@@ -61,6 +61,8 @@ class Startup:
         if self._is_restricted:
             self._context.setenv(origins.XML_VARIABLE, self._path("xml"))
         if self._rank > 0:
+            # Flux 0.88 loads a follower's modules with the config that it had before it fetched the leader's.
+            handle.rpc("broker.config-reload", handle.rpc("config.get").get()).get()
             return
         if self._is_restricted:
             config = handle.rpc("config.get").get()

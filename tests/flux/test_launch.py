@@ -68,7 +68,7 @@ def test_each_task_gets_the_gpu_next_to_its_cores(start):
         ("-n2 -g2", ["0,1,2,3"] * 2),
         ("-n2 -g2 -o gpu-affinity=per-task", ["0,1", "2,3"]),
         ("-n2 -g1 --gpu-sessions=1 -o gpu-affinity=per-task", ["0", "1"]),
-        ("-N1 --tasks-per-node=3 -o gpu-affinity=per-task", ["0,3", "1", "2"]),
+        ("-N1 --tasks-per-node=3 -o gpu-affinity=per-task", ["0", "1,3", "2"]),
         ("-N1 --tasks-per-node=8 -o gpu-affinity=per-task", list("01012323")),
         ("-n2 -g1 -o gpu-affinity=map:1;0", ["1", "0"]),
         ("-n1", ["-1"]),

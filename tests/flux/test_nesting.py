@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from flux_support import scheduled_by
 from support import RVERIFY, codes, limits, xml
 
 from rverify import parse_topology
@@ -99,14 +100,12 @@ def test_brokers_on_one_node_divide_its_gpus(start):
 
 @pytest.mark.parametrize("scheduler", ["sched-simple", "sched-fluxion-qmanager"])
 def test_restriction_works_under_other_schedulers(start, scheduler):
-    feasibility = scheduler.replace("qmanager", "feasibility")
     if "fluxion" in scheduler and "fluxion" not in start("two-cpu", plugins=False).flux("module", "list"):
         pytest.skip("Fluxion is not installed")
-    choice = f"--conf=modules.alternatives={{sched='{scheduler}',feasibility='{feasibility}'}}"
-    flux = start("l3-scrambled", scheduler=False, options=[choice])
+    flux = start("l3-scrambled", scheduler=False, options=scheduled_by(scheduler))
     flux.start("-n1", "-g2")
     script = f"flux module list; flux run -n1 -g3 sh -c '{RVERIFY} check && echo mask=$ROCR_VISIBLE_DEVICES'"
-    said = inside(flux, [f"-n1 -c2 -g3 {choice}"], script).stdout
+    said = inside(flux, [f"-n1 -c2 -g3 {' '.join(scheduled_by(scheduler))}"], script).stdout
     assert scheduler in said
     assert "sched-rverify" not in said
     assert len(said.partition("mask=")[2].split(",")) == 3

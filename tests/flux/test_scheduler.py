@@ -4,10 +4,11 @@ import json
 import os
 import re
 import signal
+import subprocess
 import time
 
 import pytest
-from flux_support import MOCK, starter
+from flux_support import MOCK, scheduled_by, starter
 from support import limits
 
 SHARE = ("-n1", "-g1", "--gpu-sessions=1")
@@ -16,7 +17,7 @@ SHARE = ("-n1", "-g1", "--gpu-sessions=1")
 @pytest.fixture(scope="module")
 def shared_cluster(module_flux_instance):
     policy = limits(2, job_types={"encode": {}}, nodes=[{"resources": {"scratch": "1T"}}])
-    return starter(module_flux_instance)("two-socket", nodes=3, policy=policy)
+    return starter(module_flux_instance)("two-socket", brokers=3, policy=policy)
 
 
 @pytest.fixture
@@ -82,16 +83,8 @@ def test_flux_commands_work_while_gpus_are_shared(cluster):
     assert cluster.sessions()[:5] == [2, 2, 2, 2, 0]
     assert cluster.flux("resource", "list", "-s", "allocated", "-no", "{ncores}") == "2"
     assert cluster.field(jobs[0], "sched.resource_summary") == "rank0/core0,gpu[0-3]"
-    legacy = cluster.run(
-        "flux",
-        "resource",
-        "list",
-        "-s",
-        "allocated",
-        "-no",
-        "{ngpus}",
-        env={"FLUX_RESOURCE_LIST_RPC": "sched.resource-status"},
-    )
+    listing = ("flux", "resource", "list", "-s", "allocated", "-no", "{ngpus}")
+    legacy = cluster.run(*listing, env={"FLUX_RESOURCE_LIST_RPC": "sched.resource-status"})
     assert legacy.stdout.strip() == "4"
 
 
@@ -150,9 +143,7 @@ def test_everything_is_rebuilt_after_a_kill(start):
 
 
 def test_it_takes_over_from_sched_simple(start):
-    flux = start(
-        "two-socket", nodes=1, options=["--conf=modules.alternatives={sched='sched-simple',feasibility='sched-simple'}"]
-    )
+    flux = start("two-socket", nodes=1, options=scheduled_by("sched-simple"))
     flux.start("-n1", "-g3")
     assert "needs the sched-rverify" in flux.run("flux", "submit", *SHARE, "true", check=False).stderr
     assert "does not run sched-rverify" in flux.rverify("status", check=False).stderr
@@ -191,32 +182,29 @@ def configured(tmp_path, text):
 
 
 def test_queues_properties_unlike_nodes_and_a_node_that_is_down(start, tmp_path):
-    site = """
+    site = f"""
         queues.small.requires = ["small"]
         queues.large.requires = ["large"]
         policy.jobspec.defaults.system.queue = "small"
+        [bootstrap]
+        curve_cert = "{tmp_path}/cert"
+        hosts = [{{host = "node0", bind = "ipc://{tmp_path}/s", connect = "ipc://{tmp_path}/s"}}, {{host = "node1"}}]
         [resource]
         noverify = true
         config = [
-            {hosts = "node0", cores = "0-1", gpus = "0", properties = ["small"]},
-            {hosts = "node1", cores = "0-15", gpus = "1-3", properties = ["large"]},
+            {{hosts = "node0", cores = "0-1", gpus = "0", properties = ["small"]}},
+            {{hosts = "node1", cores = "0-15", gpus = "1-3", properties = ["large"]}},
         ]
     """
-    flux = start(
-        "two-socket", brokers=2, options=[configured(tmp_path, site), "--test-start-mode=leader", "-Sbroker.quorum=1"]
-    )
+    subprocess.run(["flux", "keygen", tmp_path / "cert"], check=True)
+    leader_only = ["--test-start-mode=leader", "--test-exit-mode=leader", "-Sbroker.quorum=1"]
+    flux = start("two-socket", brokers=2, options=[configured(tmp_path, site), *leader_only])
     flux.flux("queue", "start", "--all")
     small, large = flux.start("-n1", "-g1"), flux.submit("-q", "large", "-n1", "-c8", "-g2")
     assert flux.r(small)["execution"]["properties"] == {"small": "0"}
     flux.reason(large, "drained")
-    start_uri = flux.out("sh", "-c", "echo ${FLUX_URI%/*}/start")
-    flux.run(
-        "flux",
-        "python",
-        "-c",
-        "import flux; flux.Flux().rpc('start.run', {'rank': 1}).get()",
-        env={"FLUX_URI": start_uri},
-    )
+    starter_uri = flux.instance.uri.replace("local-0", "start")
+    flux.flux("python", "-c", f"import flux; flux.Flux('{starter_uri}').rpc('start.run', dict(rank=1))")
     assert flux.started(large) == [("node1", [2, 3])]
 
 

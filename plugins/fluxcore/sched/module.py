@@ -114,7 +114,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
             try:
                 found = lookup.get()
                 r, released = ResourceSet.from_dict(found["R"]), IdSet.parse(hello.get("free", ""))
-                job = running_job(flux_id.f58plain, r, found["jobspec"], released)
+                job = running_job(self._scheduler.pool, flux_id.f58plain, r, found["jobspec"], released)
             except (OSError, RverifyError) as error:
                 self.log.error(f"cannot take over job {flux_id.f58plain}: {error}")
                 job_raise_async(self.handle, flux_id, "scheduler-restart", 0, f"cannot take over its R: {error}")

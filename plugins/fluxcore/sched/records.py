@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +41,7 @@ def job_r(pool: Pool, job: Job) -> ResourceSet:
     )
 
 
-def running_job(job_id: str, r: ResourceSet, jobspec: Any, released: IdSet) -> Job:
+def running_job(pool: Pool, job_id: str, r: ResourceSet, jobspec: Any, released: IdSet) -> Job:
     """A job that holds `r`, but for the ranks that it has released. Any scheduler may have written the R."""
     share = read_share(r.scheduling, r.hosts) or JobShare(tuple(map(NodeShare, r.hosts)))
     grants = []
@@ -52,7 +52,7 @@ def running_job(job_id: str, r: ResourceSet, jobspec: Any, released: IdSet) -> J
         amounts = tuple(sorted(node.resources.items()))
         need = Need(len(cores), len(gpus), first.sessions or 0, first.memory or 0, share.resource, amounts, share.type)
         nics = tuple(dict.fromkeys(name for gpu in node.gpus for name in gpu.nics))
-        grants.append(Grant(rank, node.host, need, cores.mask, gpus, nics))
+        grants.append(Grant(rank, node.host, need, cores.mask, gpus, nics or _all_nics(pool, rank, gpus)))
     try:
         job = job_from_jobspec(job_id, jobspec)
     except InputError:  # another scheduler may have accepted what this one would not
@@ -72,6 +72,12 @@ def summary(job: Job) -> str:
         f"{named('rank', ranks)}/{named('core', cores)}" + (f",{named('gpu', gpus)}" if gpus else "")
         for ranks, cores, gpus in groups
     )
+
+
+def _all_nics(pool: Pool, rank: int, gpus: Sequence[int]) -> tuple[str, ...]:
+    """R names no NIC for a job that may use all of them."""
+    kind = pool.state(rank).kind if rank in pool.nodes else None
+    return kind.nics.choose([gpu for gpu in gpus if gpu in kind.index_of], "inf") if kind else ()
 
 
 def _node_share(pool: Pool, request: Request, grant: Grant) -> NodeShare:

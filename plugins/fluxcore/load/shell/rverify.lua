@@ -141,12 +141,15 @@ end
 -- The scheduler's choice; or, under another scheduler, what --gpu-max-hca asks for.
 local function set_nics(env, gpus, max_hca)
     local seen, lists = {}, { openfabrics = {}, slingshot = {} }
+    local most = type(max_hca) == "number" and max_hca
     for _, gpu in ipairs(gpus) do
-        local names = gpu.share.nics or (max_hca == "closest" and gpu.closest or tonumber(max_hca) and gpu.nics or {})
-        for at, name in ipairs(names) do
-            local nic = node.nics[name]
-            if nic and not seen[name] and at <= (tonumber(max_hca) or at) then table.insert(lists[nic.kind], nic.device) end
-            seen[name] = seen[name] or at <= (tonumber(max_hca) or at)
+        local names = gpu.share.nics or (max_hca == "closest" and gpu.closest or most and gpu.nics or {})
+        for at = 1, math.min(#names, most or #names) do
+            local nic = node.nics[names[at]]
+            if nic and not seen[nic] then
+                seen[nic] = true
+                table.insert(lists[nic.kind], nic.device)
+            end
         end
     end
     env.UCX_NET_DEVICES = join(lists.openfabrics, tostring)
