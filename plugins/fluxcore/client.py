@@ -48,7 +48,7 @@ class Bridge:
         if not reply["connected"]:
             cure = "Run this inside one, or give --uri; for `rverify run`, give --state-dir"
             raise UnavailableError(f"cannot reach a Flux instance: {reply['error']}. {cure}")
-        if reply["errno"] == errno.ENOSYS:
+        if reply["errno"] in (errno.ENOSYS, errno.EHOSTUNREACH):  # the second, if it went while we waited
             raise SchedulerAbsentError(
                 "this Flux instance does not run sched-rverify. Start one with: rverify flux start"
             )
@@ -62,6 +62,7 @@ class FluxService:
 
     def __init__(self, uri: str | None = None) -> None:
         self._bridge = Bridge(uri)
+        self._has_answered = False
 
     def ask(self, question: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return self._rpc("ask", {"name": question, "arguments": arguments})
@@ -76,21 +77,22 @@ class FluxService:
         reply = self._rpc("events", {})
         yield from reply.pop("events")
         while follow:
-            reply = self._across_a_reload("events", {**reply, "wait": True})
+            reply = self._rpc("events", {**reply, "wait": True})
             yield from reply.pop("events")
 
-    def _across_a_reload(self, method: str, payload: Mapping[str, Any]) -> dict[str, Any]:
-        deadline = time.monotonic() + _RELOAD_SECONDS
+    def _rpc(self, method: str, payload: Mapping[str, Any]) -> dict[str, Any]:
+        """A scheduler that has answered before and is now absent is taken to be reloading."""
+        deadline = time.monotonic() + _RELOAD_SECONDS * self._has_answered
         while True:
             try:
-                return self._rpc(method, payload)
+                reply = dict(self._bridge.call("rpc", f"sched-rverify.{method}", payload))
             except SchedulerAbsentError:
-                if time.monotonic() > deadline:
+                if time.monotonic() >= deadline:
                     raise
                 time.sleep(0.2)
-
-    def _rpc(self, method: str, payload: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(self._bridge.call("rpc", f"sched-rverify.{method}", payload))
+            else:
+                self._has_answered = True
+                return reply
 
 
 def _end(process: subprocess.Popen[str]) -> None:

@@ -132,6 +132,8 @@ class SlurmCluster(Sandbox):
         self.wait_until(self._is_settled, "the nodes to register")
 
     def _is_settled(self) -> bool:
+        if fatal := re.search(r"fatal: .*", self.log()):
+            raise UnavailableError(f"Slurm did not start: {fatal[0]}")
         states = self.node_states()
         return len(states) == len(self.hosts) and not any(state.startswith("unk") or "*" in state for state in states)
 

@@ -139,7 +139,8 @@ def test_everything_is_rebuilt_after_a_kill(start):
     os.kill(int(re.findall(r"sched-rverify pid=([0-9]+)", flux.flux("dmesg"))[-1]), signal.SIGKILL)
     flux.wait_until(lambda: "sched-rverify" not in flux.flux("module", "list"), "the module to go")
     flux.flux("module", "load", "sched-rverify")
-    flux.wait_until(lambda: picture() == before, "the same state")
+    flux.wait_until(lambda: flux.ask("status")["queue"]["pending"], "the waiting job")
+    assert picture() == before
 
 
 def test_it_takes_over_from_sched_simple(start):
@@ -204,7 +205,8 @@ def test_queues_properties_unlike_nodes_and_a_node_that_is_down(start, tmp_path)
     assert flux.r(small)["execution"]["properties"] == {"small": "0"}
     flux.reason(large, "drained")
     starter_uri = flux.instance.uri.replace("local-0", "start")
-    flux.flux("python", "-c", f"import flux; flux.Flux('{starter_uri}').rpc('start.run', dict(rank=1))")
+    start_rank_1 = "h.rpc('start.run', {'rank': 1}); h.rpc('start.status').get()"
+    flux.flux("python", "-c", f"import flux; h = flux.Flux('{starter_uri}'); {start_rank_1}")
     assert flux.started(large) == [("node1", [2, 3])]
 
 

@@ -27,6 +27,7 @@ def restrict(context: Any) -> None:
     _startup(context).restrict()
 
 
-@task("rverify-verify", after=["resource"], before=["job-manager"], needs=["resource"])
+# R can be replaced only until a scheduler has asked for it. Fluxion asks without waiting for the job manager.
+@task("rverify-verify", after=["resource"], before=["job-manager", "sched-fluxion-resource"], needs=["resource"])
 def verify(context: Any) -> None:
     _startup(context).verify()

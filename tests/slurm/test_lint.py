@@ -1,0 +1,141 @@
+"""Reading Slurm's configuration, finding its traps, and writing gres.conf."""
+
+import pytest
+from support import EVERY_XML, codes, limits, reported, rverify, write, xml
+
+from rverify import InputError, load_topology, parse_policy
+from rverify.plugins.slurm.conf import SlurmConf
+from rverify.plugins.slurm.gres_conf import gres_conf, kind_of
+from rverify.plugins.slurm.lint import lint
+
+HEAD = "SelectType=select/cons_tres\nGresTypes=gpu,shard\n"
+NODE = "NodeName=n[1-2] Sockets=2 CoresPerSocket=8 ThreadsPerCore=2 Gres=gpu:4"
+GPUS = "Name=gpu File=/dev/nvidia[0-1] Cores=0-7\nName=gpu File=/dev/nvidia[2-3] Cores=8-15\n"
+SWAPPED = "".join(reversed(GPUS.splitlines(keepends=True)))
+SHARDS = "".join(f"Name=shard File=/dev/nvidia{gpu} Count={n}\n" for gpu, n in enumerate((1, 2, 3, 4)))
+CONSTRAINED = {"cgroup": "ConstrainDevices=yes", "more": "TaskPlugin=task/cgroup"}
+
+
+def configured(folder, gres=GPUS, node=NODE, more="", cgroup="", head=HEAD):
+    write(folder / "gres.conf", gres)
+    write(folder / "cgroup.conf", cgroup)
+    return str(write(folder / "slurm.conf", f"{head}{more}\n{node}\n"))
+
+
+def found(conf, machine="two-socket", policy=None, version=None):
+    report = lint(SlurmConf(conf), machine and load_topology(xml(machine)), policy and parse_policy(policy), version)
+    return {f"{finding.code}{'?' * (finding.severity == 'warning')}" for finding in report.findings}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, ""),
+        ({"head": ""}, "gres-type-missing"),
+        ({"node": NODE.replace("gpu:4", "gpu:5")}, "gres-count-mismatch"),
+        ({"node": NODE.replace("gpu:4", "gpu:a100:4")}, "gres-type-mismatch"),
+        ({"gres": GPUS + SHARDS, "node": NODE + ",shard:10"}, ""),
+        ({"gres": GPUS + SHARDS, "node": NODE + ",shard:t:10"}, "shard-counts-ignored"),
+        (
+            {"gres": "Name=gpu File=/dev/nvidia[0-3]\n" + SHARDS, "node": NODE + ",shard:10"},
+            "shard-counts-ignored cores-not-given?",
+        ),
+        ({"gres": GPUS + "Name=shard File=/dev/nvidia9 Count=1", "node": NODE + ",shard:1"}, "shard-without-gpu"),
+        ({"head": "SelectType=select/linear\nGresTypes=gpu,shard\n", "node": NODE + ",shard:8"}, "needs-cons-tres"),
+        ({"gres": "Name=gpu Count=4"}, "gpu-without-file gpu-extra?"),
+        ({"gres": GPUS.replace("[2-3]", "[1-2]")}, "file-listed-twice cores-not-local gpu-extra? gpu-skipped?"),
+        ({"gres": GPUS.replace("0-7", "0-3")}, "cores-split-socket"),
+        ({"gres": GPUS.replace("8-15", "8-15,24-31")}, "cores-out-of-range"),
+        ({"gres": GPUS.replace("8-15", "0-7")}, "cores-not-local"),
+        ({"gres": SWAPPED}, "gpu-order-unsafe gpu-order-ignored?"),
+        ({"gres": SWAPPED, **CONSTRAINED}, "gpu-order-ignored?"),
+        ({"gres": "AutoDetect=nvml\n" + SWAPPED}, "gpu-order-ignored?"),
+        ({"cgroup": "constraindevices=YES", "more": "TaskPlugin=task/affinity"}, "devices-not-constrained?"),
+        ({"gres": GPUS.replace("[2-3]", "[2-4]"), "node": NODE.replace("gpu:4", "gpu:5")}, "gpu-missing"),
+        ({"node": NODE.replace("Sockets=2", "Sockets=4")}, "core-missing"),
+        ({"node": ""}, "no-nodes?"),
+    ],
+)
+def test_traps(tmp_path, files, expected):
+    assert found(configured(tmp_path, **files)) == set(expected.split())
+
+
+def test_a_split_socket_is_an_error_only_from_24_11(tmp_path):
+    conf = configured(tmp_path, GPUS.replace("0-7", "0-3"))
+    assert (found(conf, version=(22, 5)), found(conf, version=(24, 11))) == (
+        {"cores-split-socket?"},
+        {"cores-split-socket"},
+    )
+
+
+def test_amd_masks_stack_and_l3_caches_can_be_sockets(tmp_path):
+    node, gres = "NodeName=n CoresPerSocket=64 Gres=gpu:1", "Name=gpu File=/dev/dri/renderD128 Cores=48-55"
+    assert found(configured(tmp_path, gres, node), "l3-scrambled") == {
+        "cores-split-socket",
+        "masks-stack?",
+        "gpu-extra?",
+    }
+    mended = configured(tmp_path, gres + " Flags=amd_gpu_env", node, "SlurmdParameters=l3cache_as_socket")
+    assert found(mended, "l3-scrambled") == {"gpu-extra?"}
+
+
+def test_disagreement_with_the_policy(tmp_path):
+    conf = configured(tmp_path, GPUS + SHARDS, NODE + ",shard:10")
+    assert found(conf, policy=limits(1, 2, 3, 4, mode="priority")) == set()
+    report = reported("slurm", "lint", conf, "--max-sessions", "1,2,3,9", "--mode", "priority", status=1)
+    assert codes(report) == {"policy-mismatch": "3"}
+    assert "prefers 3, 0, 1, 2" in rverify("slurm", "lint", conf, "--gpu-preference", 3, status=1).stdout
+
+
+def test_the_files_are_read_as_slurm_reads_them(tmp_path):
+    write(
+        tmp_path / "nodes.c1",
+        "nodename=default sockets=2 \\\n  corespersocket=8 # two\\\nNODENAME=r[1-2]n[01-02] gres=gpu:4",
+    )
+    conf = SlurmConf(configured(tmp_path, "NodeName=r1n[01-02] " + GPUS, "INCLUDE nodes.%c", "ClusterName=C1"))
+    assert {host: (node.sockets, node.cores_per_socket) for host, node in conf.nodes.items()} == dict.fromkeys(
+        ("r1n01", "r1n02", "r2n01", "r2n02"), (2, 8)
+    )
+    (finding,) = lint(conf).errors
+    assert finding.message.startswith("r2n[01-02]: nodes.c1:3 has gpu:4, and gres.conf has 2")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Include slurm.conf", "slurm.conf:4: Include slurm.conf includes itself"),
+        ("Include absent", "there is no file"),
+        ("NodeName=a Sockets=two", "slurm.conf:4: sockets must be a positive number"),
+        ("NodeName=a[1-", "brackets do not match"),
+        ("NodeName=a[1-9999]b[1-9999]", "limit of 200,000"),
+        ("just words", "expected Key=Value"),
+    ],
+)
+def test_bad_config(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        SlurmConf(configured(tmp_path, node=text))
+
+
+@pytest.mark.parametrize("path", EVERY_XML, ids=lambda path: path.stem)
+def test_what_gres_conf_writes_passes_lint(tmp_path, path):
+    topology = load_topology(path)
+    if not topology.gpus or not topology.cores:
+        pytest.skip("has no GPUs or no cores")
+    policy = parse_policy(limits(3, mode="priority", nodes=[{"gpus": [{"ids": topology.gpu_ids.last, "priority": 1}]}]))
+    written = gres_conf(kind_of(topology, policy, "n"), "n")
+    conf = configured(tmp_path, written.text(), "\n".join(written.slurm_conf), cgroup=written.cgroup_conf[0], head="")
+    left_out = any("left out" in warning for warning in written.warnings)
+    assert lint(SlurmConf(conf), topology, None if left_out else policy).errors == ()
+
+
+def test_gres_conf_names_what_slurm_cannot_honour(tmp_path):
+    policy = limits(2, job_types={"a": {}}, nodes=[{"max_sessions": 3, "resources": {"scratch": "1T"}}])
+    done = rverify("slurm", "gres-conf", xml("two-socket"), "--policy", write(tmp_path / "p", policy))
+    for part in ("job_types", "the node's max_sessions", "resources (scratch)"):
+        assert f"Slurm cannot honour {part}" in done.stderr
+    assert "Name=gpu Type=synthetic_gpu File=/dev/nvidia2 Cores=8-15 Links=0,0,-1,1 Flags=nvidia_gpu_env" in done.stdout
+
+
+def test_a_model_name_cannot_add_a_line(tmp_path):
+    hostile = write(tmp_path / "n.xml", xml("two-cpu").read_text().replace("Synthetic GPU", "x&#10;Name=evil File=/ #"))
+    assert "Name=evil" not in rverify("slurm", "gres-conf", hostile).stdout
