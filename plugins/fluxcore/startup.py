@@ -90,7 +90,10 @@ class Startup:
             context.setenv(origins.FOREIGN_VARIABLE, "1")
         stored.publish_topology(context.handle, self._rank, view)
         if self._config.verify != "off" and not fake:
-            self._report([finding for finding in self._findings(view) if finding.severity == "error"])
+            try:
+                self._report([finding for finding in self._findings(view) if finding.severity == "error"])
+            except (OSError, RverifyError) as error:  # a failure of our own must not stop the broker
+                print(f"rverify: this rank could not be verified: {error}", file=sys.stderr)
 
     def _write_topology(self) -> None:
         origin = self._origin
@@ -131,9 +134,14 @@ class Startup:
     def _findings(self, view: Topology) -> tuple[Finding, ...]:
         origin, rank = self._origin, IdSet([self._rank])
         try:
-            r = ResourceSet.from_dict(self._context.rpc("resource.get").get()["R"]).only(rank)
+            # A follower's resource module cannot answer when R is configured, and the leader has stored it by now.
+            handle = self._context.handle
+            defined = stored.get(handle, "resource.R") if self._rank else handle.rpc("resource.get").get()["R"]
         except FileNotFoundError:
+            defined = None
+        if defined is None:
             return ()  # R is being discovered from this very topology
+        r = ResourceSet.from_dict(defined).only(rank)
         if origin and self._is_nested:
             return check(replace(r, groups=(RankGroup(rank, *origin.held),)), origin.outer, seen=view).findings
         return check(r, view).findings if r else ()

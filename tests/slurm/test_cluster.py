@@ -75,10 +75,10 @@ def test_a_controller_that_does_not_answer(slurm_cluster):
 
 
 def test_each_task_gets_the_nic_next_to_its_gpu(cluster):
-    submit(cluster, "-wnode0", "--gres=gpu:1", wait=True)
+    submit(cluster, "-wnode0", "--gres=gpu:2", wait=True)
     script = "echo $UCX_NET_DEVICES $NCCL_IB_HCA"
     said = cluster.out("srun", "-wnode0", "-n2", "--gpus-per-task=1", "sh", "-c", script)
-    assert sorted(said.split("\n")) == ["mlx5_1:1 =mlx5_1:1", "mlx5_2:1 =mlx5_2:1"]
+    assert sorted(said.split("\n")) == ["mlx5_2:1 =mlx5_2:1", "mlx5_3:1 =mlx5_3:1"]
 
 
 @pytest.mark.parametrize("gres", ["gpu:2", "shard:1", "none"])

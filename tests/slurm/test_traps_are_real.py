@@ -12,6 +12,7 @@ from rverify.plugins.slurm.lint import lint
 
 GPUS = "Name=gpu File={dev}/nvidia[0-1] Cores=0-7\nName=gpu File={dev}/nvidia[2-3] Cores=8-15\n"
 SHARDS = "".join(f"Name=shard File={{dev}}/nvidia{gpu} Count={n}\n" for gpu, n in enumerate((18, 15, 22)))
+LINEAR = {"SelectType": "select/linear", "SelectTypeParameters": "CR_Memory"}
 REORDERED = "".join(f"Name=gpu File={{dev}}/nvidia{gpu}\n" for gpu in (2, 0, 1))
 
 
@@ -94,17 +95,22 @@ def test_masks_stack(trap):
         ("gres-count-mismatch", GPUS, "gpu:5", {}, "gpu:1"),
         ("gres-type-mismatch", GPUS.replace("gpu File", "gpu Type=b File"), "gpu:a:4", {}, "gpu:a:1"),
         ("gpu-without-file", "Name=gpu Count=4", "gpu:4", {}, "gpu:1"),
-        ("file-listed-twice", GPUS.replace("[2-3]", "[1-2]"), "gpu:4", {}, "gpu:4"),
         ("shard-without-gpu", "Name=gpu File={dev}/nvidia0\n" + SHARDS, "gpu:1,shard:55", {}, "shard:22"),
-        ("cores-out-of-range", GPUS.replace("8-15", "8-15,40-47"), "gpu:4", {}, "gpu:4"),
-        ("needs-cons-tres", GPUS + "Name=shard Count=8", "gpu:4,shard:8", {"SelectType": "select/linear"}, "shard:1"),
+        ("needs-cons-tres", GPUS + "Name=shard Count=8", "gpu:4,shard:8", LINEAR, "shard:1"),
     ],
     ids=lambda value: value if re.fullmatch("[a-z]+(-[a-z]+)+", str(value)) else "",
 )
 def test_what_keeps_a_job_from_its_gpus(trap, code, gres, declared, settings, wanted):
-    try:
-        cluster, reported = trap(code, gres, declared, settings=settings)
-    except UnavailableError as error:
-        assert "fatal" in str(error)  # noqa: PT017
-        return
+    cluster, reported = trap(code, gres, declared, settings=settings)
     assert (reported, takes(cluster, wanted)) == ("error", False)
+
+
+def test_cores_out_of_range(trap):
+    cluster, reported = trap("cores-out-of-range", GPUS.replace("8-15", "8-15,40-47"), "gpu:4")
+    assert (reported, "Invalid GRES data for gpu" in cluster.log()) == ("error", True)
+    assert cluster.node_states() == ["inval"] or cluster.version < (24, 11)
+
+
+def test_file_listed_twice(trap):
+    with pytest.raises(UnavailableError, match="fatal: Gres GPU plugin failed"):
+        trap("file-listed-twice", GPUS.replace("[2-3]", "[1-2]"), "gpu:4")

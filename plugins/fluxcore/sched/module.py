@@ -108,7 +108,8 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._warn_of_unmatched_rules()
 
     def _adopt_running_jobs(self) -> None:
-        lookups = [(job, look_up(self.handle, job["id"], ["R", "jobspec"])) for job in self._hello()]
+        running = sorted(self._hello(), key=lambda job: job["id"])
+        lookups = [(job, look_up(self.handle, job["id"], ["R", "jobspec"])) for job in running]
         for hello, lookup in lookups:
             flux_id = JobID(hello["id"])
             try:
