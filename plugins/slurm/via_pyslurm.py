@@ -45,7 +45,7 @@ def _describe(job_id: str) -> dict[str, Any]:
             sys.exit("it does not say which GPU a shard is on")
         gpus = [gres["indexes"] for name, gres in held.items() if name.partition(":")[0] == "gpu"]
         nodes.append((host, layout["cpu_ids"], gpus))
-    end = 0 if job.time_limit == "UNLIMITED" else job.end_time or 0
+    end = (job.time_limit and job.end_time) or 0  # with no limit, Slurm's end time is a year ahead
     return {"state": job.state, "start": job.start_time or 0, "end": end, "nodes": nodes}
 
 

@@ -12,7 +12,6 @@ from rverify.plugins.slurm.lint import lint
 
 GPUS = "Name=gpu File={dev}/nvidia[0-1] Cores=0-7\nName=gpu File={dev}/nvidia[2-3] Cores=8-15\n"
 SHARDS = "".join(f"Name=shard File={{dev}}/nvidia{gpu} Count={n}\n" for gpu, n in enumerate((18, 15, 22)))
-LINEAR = {"SelectType": "select/linear", "SelectTypeParameters": "CR_Memory"}
 REORDERED = "".join(f"Name=gpu File={{dev}}/nvidia{gpu}\n" for gpu in (2, 0, 1))
 
 
@@ -96,7 +95,6 @@ def test_masks_stack(trap):
         ("gres-type-mismatch", GPUS.replace("gpu File", "gpu Type=b File"), "gpu:a:4", {}, "gpu:a:1"),
         ("gpu-without-file", "Name=gpu Count=4", "gpu:4", {}, "gpu:1"),
         ("shard-without-gpu", "Name=gpu File={dev}/nvidia0\n" + SHARDS, "gpu:1,shard:55", {}, "shard:22"),
-        ("needs-cons-tres", GPUS + "Name=shard Count=8", "gpu:4,shard:8", LINEAR, "shard:1"),
     ],
     ids=lambda value: value if re.fullmatch("[a-z]+(-[a-z]+)+", str(value)) else "",
 )
@@ -114,3 +112,9 @@ def test_cores_out_of_range(trap):
 def test_file_listed_twice(trap):
     with pytest.raises(UnavailableError, match="fatal: Gres GPU plugin failed"):
         trap("file-listed-twice", GPUS.replace("[2-3]", "[1-2]"), "gpu:4")
+
+
+def test_needs_cons_tres(trap):
+    linear = {"SelectType": "select/linear", "SelectTypeParameters": "CR_Memory"}
+    with pytest.raises(UnavailableError, match=r"fatal: .*cons_tres"):
+        trap("needs-cons-tres", GPUS + "Name=shard Count=8", "gpu:4,shard:8", settings=linear)

@@ -1,0 +1,26 @@
+"""python -m benchmarks [NAME...]"""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+
+from benchmarks import allocator, flux_speed, nesting, pipeline, startup
+
+SUITES = {
+    "startup": startup.run,
+    "allocator": allocator.run,
+    "pipeline": pipeline.run,
+    "flux": flux_speed.run,
+    "nesting": nesting.run,
+    "live-nesting": nesting.run_live,
+}
+
+names = sys.argv[1:] or list(SUITES)
+if set(names) - set(SUITES):
+    sys.exit(f"choose from: {' '.join(SUITES)}")
+print(f"Python {platform.python_version()}, {os.cpu_count()} CPUs")
+for name in names:
+    print(f"\n## {name}\n", flush=True)
+    SUITES[name]()

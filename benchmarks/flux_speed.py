@@ -1,0 +1,82 @@
+"""The plugins in a real Flux, against Flux's other schedulers and against Flux without them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import statistics
+import time
+from collections.abc import Iterator
+
+from benchmarks.measure import FIXTURES, NODE, PEERS, Row, at_least, at_most, in_turns, print_goals
+from rverify import FluxInstance
+
+_NODES, _JOBS, _ROUNDS = 1000, 1500, 3
+_SIMPLE = [f"--conf=modules.alternatives.{service}=sched-simple" for service in ("sched", "feasibility")]
+_OPTIONS = {
+    "sched-rverify": [],
+    "Fluxion": [],
+    "TreePool": [*_SIMPLE, "--conf=fake-resources.amend-r=flux.resource.TreePool:amend"],
+    "a scheduler that decides nothing": _SIMPLE,
+}
+_GOALS = {"Fluxion": 1.1, "TreePool": 3, "a scheduler that decides nothing": 0.85}
+_START_QUEUE = """
+import flux, time
+handle = flux.Flux()
+print(time.time())
+handle.rpc("job-manager.queue-start", {"start": True, "all": True}).get()
+"""
+
+
+def run() -> None:
+    if missing := FluxInstance.missing():
+        print(f"not run: {missing}")
+    else:
+        print_goals([*_throughput(), *_latency()])
+
+
+def jobs_per_second(scheduler: str) -> float | None:
+    """Jobs are queued while the queue is stopped, and timed from its start to the last allocation."""
+    with FluxInstance(NODE, nodes=_NODES, plugins=scheduler == "sched-rverify", options=_OPTIONS[scheduler]) as flux:
+        if scheduler == "Fluxion" and "fluxion" not in flux.out("flux", "module", "list"):
+            return None
+        flux.run("flux", "queue", "stop", "--all")
+        mock = "--setattr=system.exec.test.run_duration=3600s"
+        flux.run("flux", "submit", f"--cc=1-{_JOBS}", "--flags=novalidate", "--env=-*", "-c8", "-g1", mock, "true")
+        if "nothing" in scheduler:
+            flux.run("flux", "module", "remove", "sched-simple")
+            flux.run("flux", "module", "load", PEERS / "sched-noop.py")
+        time.sleep(2)
+        began = float(flux.out("flux", "python", "-c", _START_QUEUE))
+        while json.loads(flux.out("flux", "job", "stats"))["job_states"]["run"] < _JOBS:
+            time.sleep(1)
+        last = max(map(float, flux.out("flux", "jobs", "-c0", "-no", "{t_run}").split()))
+        if scheduler == "TreePool":
+            assert "TreePool" in flux.out("flux", "job", "info", flux.out("flux", "job", "last"), "R")
+        return _JOBS / (last - began)
+
+
+def _throughput() -> Iterator[Row]:
+    rounds = [{scheduler: jobs_per_second(scheduler) for scheduler in _OPTIONS} for _ in range(_ROUNDS)]
+    rates = {name: statistics.median(each[name] or 0 for each in rounds) for name in _OPTIONS}
+    for peer, goal in _GOALS.items():
+        what, ours = f"Jobs a second at {_NODES:,} nodes, against {peer}", rates["sched-rverify"]
+        if rates[peer]:
+            yield at_least(what, f"{ours:.0f}", f"{rates[peer]:.0f}", ours / rates[peer], goal)
+        else:
+            yield (what, f"{ours:.0f}", "not installed", "", "")
+
+
+def _latency() -> Iterator[Row]:
+    """Stock is flux-core alone, with sched-simple at both levels."""
+    with contextlib.ExitStack() as running:
+        ours = running.enter_context(FluxInstance(FIXTURES / "two-cpu.xml"))
+        stock = running.enter_context(FluxInstance(FIXTURES / "two-cpu.xml", plugins=False, options=_SIMPLE))
+        for verb, options, rounds, goal in (("run", [], 61, 1.1), ("alloc", _SIMPLE, 21, 1.25)):
+            job = ("flux", verb, "-n1", "-g1")
+            work = {
+                "ours": lambda job=job: ours.run(*job, "true"),
+                "stock": lambda job=job, options=options: stock.run(*job, *options, "true"),
+            }
+            seconds = in_turns(work, rounds)
+            yield at_most(f"`flux {verb}`, against stock", seconds["ours"], seconds["stock"], goal)
