@@ -34,13 +34,26 @@ def run() -> None:
     print_goals(_rows())
 
 
-def fragmented(nodes: int) -> Pool:
-    """Filled with jobs of twelve shapes, of which a random tenth have ended."""
+def fragmented(nodes: int) -> Callable[[], None]:
+    """A cluster that is nearly full of jobs of twelve shapes. In each cycle a random job ends and another starts."""
     pool, rng = Pool.of(load_topology(NODE), nodes), random.Random(1)
-    attempts = (pool.allocate(rng.choice(_SHAPES)) for _ in range(14 * nodes))
-    for grants in [grants for grants in attempts if grants and rng.random() < 0.1]:
-        pool.free(grants)
-    return pool
+    running = list(filter(None, (pool.allocate(rng.choice(_SHAPES)) for _ in range(14 * nodes))))
+
+    def end_one() -> None:
+        at = rng.randrange(len(running))
+        running[at], running[-1] = running[-1], running[at]
+        pool.free(running.pop())
+
+    def work() -> None:
+        for _ in range(_REPEATS):
+            while not (grants := pool.allocate(rng.choice(_SHAPES))):
+                continue
+            running.append(grants)
+            end_one()
+
+    for _ in range(len(running) // 10):
+        end_one()
+    return work
 
 
 def _cycles(pool: Pool) -> Callable[[], None]:
@@ -77,7 +90,7 @@ def _passes(pending: int) -> Callable[[], None]:
 
 def _rows() -> Iterator[Row]:
     work = {f"empty{n}": _cycles(Pool.of(load_topology(NODE), n)) for n in (100, 1000, 10_000)}
-    work.update({f"fragmented{n}": _cycles(fragmented(n)) for n in (100, 10_000)})
+    work.update({f"fragmented{n}": fragmented(n) for n in (100, 10_000)})
     work.update({f"pass{n}": _passes(n) for n in (1000, 100_000)})
     each = {name: seconds / _REPEATS for name, seconds in in_turns(work, 15).items()}
     for state in ("empty", "fragmented"):
@@ -91,6 +104,6 @@ def _rows() -> Iterator[Row]:
             continue
         peer = float(subprocess.check_output(["flux", "python", PEERS / "treepool.py", NODE, str(nodes)]))
         yield at_least(what, duration(ours), duration(peer), peer / ours, goal)
-    megabytes = peak_megabytes("from benchmarks.allocator import fragmented; fragmented(10_000)")
+    megabytes = peak_megabytes("from benchmarks.allocator import fragmented; fragmented(10_000)()")
     yield memory("10,000 fragmented nodes", megabytes, 200)
     yield at_most("One scheduling pass: 100,000 jobs pending against 1,000", each["pass100000"], each["pass1000"], 2)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import compileall
 import json
+import shutil
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +14,7 @@ from pathlib import Path
 from benchmarks.measure import (
     FIXTURES,
     REAL,
+    ROOT,
     RVERIFY,
     Row,
     at_most,
@@ -24,10 +28,21 @@ from benchmarks.measure import (
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        print_goals([*_check(Path(folder)), _task_prolog(Path(folder))])
+        python = _installed(Path(folder, "venv"))
+        print_goals([*_check(python, Path(folder)), _task_prolog(python, Path(folder))])
 
 
-def _check(folder: Path) -> Iterator[Row]:
+def _installed(venv: Path) -> Path:
+    """A Python with rverify as a wheel leaves it. An editable install would slow down `python -c pass` as well."""
+    command(sys.executable, "-m", "venv", "--without-pip", venv)()
+    (packages,) = venv.glob("lib/python*/site-packages")
+    shutil.copytree(ROOT / "rverify", packages / "rverify")
+    compileall.compile_dir(packages, quiet=1)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return venv / "bin/python"
+
+
+def _check(python: Path, folder: Path) -> Iterator[Row]:
     """The allocation of flux-core issue 3375, on Sierra's topology if that is at hand."""
     node = next(REAL.glob("*sierra*.xml"), FIXTURES / "l3-scrambled.xml")
 
@@ -37,11 +52,8 @@ def _check(folder: Path) -> Iterator[Row]:
         (folder / f"R{ranks}").write_text(json.dumps(r))
         return ["check", str(folder / f"R{ranks}"), "--topology", str(node)]
 
-    bare, one, many = (
-        command(sys.executable, "-c", "pass"),
-        command(RVERIFY, *check(1)),
-        command(RVERIFY, *check(10_000)),
-    )
+    bare = command(python, "-c", "pass")
+    one, many = (command(python, RVERIFY, *check(ranks)) for ranks in (1, 10_000))
     seconds = in_turns({"bare": bare, "one": one, "many": many}, 41)
     yield at_most(f"`check` on {node.stem}, against `python -c pass`", seconds["one"], seconds["bare"], 6)
     yield at_most("`check` of 10,000 ranks, against 1 rank", seconds["many"], seconds["one"], 2)
@@ -49,13 +61,13 @@ def _check(folder: Path) -> Iterator[Row]:
     yield memory("`check` of 10,000 ranks", peak_megabytes(code), 100)
 
 
-def _task_prolog(folder: Path) -> Row:
+def _task_prolog(python: Path, folder: Path) -> Row:
     (folder / "slurm.conf").write_text("NodeName=n Gres=gpu:4\n")
     places = ("--state-dir", folder / "tables", "--log", folder / "log")
-    command(RVERIFY, "slurm", "install", folder, "--topology", FIXTURES / "two-socket.xml", *places)()
+    command(python, RVERIFY, "slurm", "install", folder, "--topology", FIXTURES / "two-socket.xml", *places)()
     env = {"SLURMD_NODENAME": "n", "CUDA_VISIBLE_DEVICES": "1"}
     command(folder / "rverify/health-check", env=env)()
     assert (folder / "tables/n.json").exists(), "without its table the TaskProlog would do nothing"
-    work = {"bare": command(sys.executable, "-c", "pass"), "ours": command(folder / "rverify/task-prolog", env=env)}
+    work = {"bare": command(python, "-c", "pass"), "ours": command(folder / "rverify/task-prolog", env=env)}
     seconds = in_turns(work, 41)
     return at_most("TaskProlog, against `python -c pass`", seconds["ours"], seconds["bare"], 4)

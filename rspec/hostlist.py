@@ -19,7 +19,7 @@ from rverify.base.limits import MAX_ID
 from rverify.base.text import quoted
 from rverify.rspec.idset import IdSet
 
-_NAME = r"[^\s\[\],\x00-\x1f\x7f-\U0010ffff]*"
+_NAME = r"[!-+\--Z\\^-~]*"  # printable ASCII but for commas and brackets; the negated class is slow to compile
 _EXPRESSION = re.compile(rf" *({_NAME})(?:\[([^\]]*)\]({_NAME}))? *(?:,|\Z)")
 _RANGE = re.compile(r" *([0-9]{1,18})(?:-([0-9]{1,18}))? *")
 _MAX_NAME_LENGTH = 255

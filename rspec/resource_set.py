@@ -23,7 +23,6 @@ from rverify.base.text import plural, quoted
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.rankmap import RankMap, merge_alike
-from rverify.rspec.scheduling import read_share
 
 _NONE = IdSet()
 _NOT_IN_PROPERTIES = frozenset("!&'\"^`|()")
@@ -111,6 +110,10 @@ class ResourceSet:
 
     def with_shared_gpus(self) -> ResourceSet:
         """With the GPUs that stand only in rverify's `scheduling` record added to their ranks."""
+        if self.scheduling is None:
+            return self
+        from rverify.rspec.scheduling import read_share
+
         share = read_share(self.scheduling, self.hosts)
         if share is None:
             return self

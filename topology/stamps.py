@@ -7,7 +7,6 @@ are recorded by the operating system's numbers, which no restriction changes.
 from __future__ import annotations
 
 from dataclasses import replace
-from urllib.parse import quote, unquote
 
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID
@@ -36,6 +35,8 @@ def read_machine_stamp(machine: Element) -> bool | None:
 
 
 def stamp_gpu(anchor: Element, gpu: Gpu, topology: Topology) -> None:
+    from urllib.parse import quote  # slow to import, and most topologies have no stamps
+
     _write(
         anchor,
         {
@@ -59,6 +60,7 @@ def with_stamp(gpu: Gpu, anchor: Element, cpus: Cpus) -> Gpu:
     stamp = _read(anchor)
     if "GpuId" not in stamp:
         return gpu
+    from urllib.parse import unquote
 
     def number(name: str) -> int | None:
         return IdSet.parse(stamp[name], MAX_DEVICE_ID).first if name in stamp else None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
@@ -12,8 +10,6 @@ import click
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID
 from rverify.rspec.idset import IdSet
-from rverify.topology.model import Topology
-from rverify.topology.reader import TopologyDirectory, load_topology
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -50,10 +46,6 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def echo_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
-
-
 def write_output(text: str, path: str | None) -> None:
     from rverify.base.files import write_atomic
 
@@ -61,29 +53,3 @@ def write_output(text: str, path: str | None) -> None:
         click.echo(text, nl=False)
     else:
         write_atomic(str(path), text)
-
-
-def one_stdin(*paths: str | None) -> None:
-    if paths.count("-") > 1:
-        raise click.UsageError("only one file can be read from standard input")
-
-
-def topology_or_live(path: str | None) -> Topology:
-    if path is not None:
-        return load_topology(path)
-    from rverify.topology.live import live_topology
-
-    return live_topology()
-
-
-def xml_or_live(path: str | None) -> tuple[str, str]:
-    """The XML, and what to call it in a message."""
-    from rverify.base.files import source_name
-    from rverify.topology.live import live_source, live_xml
-    from rverify.topology.reader import read_xml
-
-    return (live_xml(), live_source()) if path is None else (read_xml(path), source_name(path))
-
-
-def topologies_or_live(path: str | None) -> Topology | Mapping[str, Topology]:
-    return TopologyDirectory(path) if path and os.path.isdir(path) else topology_or_live(path)

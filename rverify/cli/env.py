@@ -7,8 +7,10 @@ import click
 from rverify.base.units import parse_size
 from rverify.binding.environment import Share, job_environment
 from rverify.binding.nics import MaxHca, NicChooser
-from rverify.cli.common import IDS, PATH, Parsed, echo_json, json_option, topology_or_live
+from rverify.cli.common import IDS, PATH, Parsed, json_option
+from rverify.cli.inputs import topology_or_live
 from rverify.cli.policy_options import MAX_HCA
+from rverify.cli.render import echo_json
 from rverify.rspec.idset import IdSet
 
 

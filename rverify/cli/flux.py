@@ -9,9 +9,11 @@ from pathlib import Path
 import click
 
 from rverify.binding.environment import Environment
-from rverify.cli.common import PATH, echo_json, json_option, xml_or_live
+from rverify.cli.common import PATH, json_option
+from rverify.cli.inputs import xml_or_live
 from rverify.cli.installing import install_options, put_files
 from rverify.cli.policy_options import PolicyFlags, policy_options
+from rverify.cli.render import echo_json
 from rverify.local.supervisor import supervise
 from rverify.plugins.fluxcore.config import VERIFY
 from rverify.plugins.fluxcore.loading import plugin_environment, require_supported_flux, system_files

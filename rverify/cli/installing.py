@@ -10,7 +10,8 @@ import click
 from rverify.base.errors import InputError
 from rverify.base.files import write_atomic
 from rverify.base.text import printable
-from rverify.cli.common import echo_json, json_option, options
+from rverify.cli.common import json_option, options
+from rverify.cli.render import echo_json
 
 install_options = options(
     click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing."),

@@ -11,7 +11,8 @@ import click
 
 from rverify.base.files import write_atomic
 from rverify.base.text import named_ids, plural, printable
-from rverify.cli.common import PATH, json_option, one_stdin
+from rverify.cli.common import PATH, json_option
+from rverify.cli.inputs import one_stdin
 from rverify.cli.render import Progress, labelled, verdict
 from rverify.harness.faults import FAULTS
 from rverify.harness.judge import Verdict

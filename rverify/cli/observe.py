@@ -7,8 +7,8 @@ import time
 
 import click
 
-from rverify.cli.common import echo_json
 from rverify.cli.prometheus import metrics
+from rverify.cli.render import echo_json
 from rverify.cli.status_text import MOST_JOBS, status_text, why_text
 from rverify.cli.svg import draw_node
 from rverify.cli.target import target_options

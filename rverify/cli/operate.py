@@ -10,8 +10,9 @@ import click
 from rverify.base.text import named_ids, plural, printable
 from rverify.base.units import format_duration
 from rverify.binding.nics import MaxHca
-from rverify.cli.common import IDS, Parsed, echo_json
+from rverify.cli.common import IDS, Parsed
 from rverify.cli.policy_options import ID_LIST, LIMITS, MAX_HCA, MODE, limit_rules, preference_rules
+from rverify.cli.render import echo_json
 from rverify.cli.target import target_options
 from rverify.control import Control
 from rverify.placement.job_options import parse_amounts

@@ -11,7 +11,8 @@ import click
 
 from rverify.base.text import plural, printable, shortened
 from rverify.base.units import format_duration
-from rverify.cli.common import PATH, json_option, one_stdin, topologies_or_live
+from rverify.cli.common import PATH, json_option
+from rverify.cli.inputs import one_stdin, topologies_or_live
 from rverify.cli.policy_options import PolicyFlags, policy_options, warn
 from rverify.cli.render import Progress, labelled, table
 from rverify.placement.job_list import load_jobs

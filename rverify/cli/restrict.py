@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import click
 
-from rverify.cli.common import IDS, PATH, one_stdin, output_option, write_output, xml_or_live
+from rverify.cli.common import IDS, PATH, output_option, write_output
+from rverify.cli.inputs import one_stdin, xml_or_live
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, load_resource_set
 from rverify.topology.restrict import restrict_xml, stock_restrict_xml

@@ -8,8 +8,9 @@ import click
 
 from rverify.base.text import plural, printable
 from rverify.base.units import format_size
-from rverify.cli.common import PATH, echo_json, json_option, topology_or_live
-from rverify.cli.render import table
+from rverify.cli.common import PATH, json_option
+from rverify.cli.inputs import topology_or_live
+from rverify.cli.render import echo_json, table
 from rverify.topology.model import Gpu, Topology
 
 _PLAIN_KEYS = ("id", "index", "vendor", "resource", "model", "memory", "pci", "partition", "uuid", "inferred")

@@ -12,19 +12,11 @@ from rverify.base.files import read_text, source_name
 from rverify.base.text import quoted
 from rverify.binding.devices import device_files
 from rverify.binding.nics import MaxHca
-from rverify.cli.common import (
-    PATH,
-    Parsed,
-    echo_json,
-    json_option,
-    output_option,
-    topologies_or_live,
-    topology_or_live,
-    write_output,
-)
+from rverify.cli.common import PATH, Parsed, json_option, output_option, write_output
+from rverify.cli.inputs import topologies_or_live, topology_or_live
 from rverify.cli.installing import install_options, put_files
 from rverify.cli.policy_options import MAX_HCA, PolicyFlags, policy_options, warn
-from rverify.cli.render import finish_with_report
+from rverify.cli.render import echo_json, finish_with_report
 from rverify.placement.policy import parse_hosts
 from rverify.plugins.slurm.conf import SlurmConf, find_conf, gpu_ids
 from rverify.plugins.slurm.gres_conf import gres_conf, kind_of

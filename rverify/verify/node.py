@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from rverify.base.text import named_ids, plural
-from rverify.binding.masks import read_masks
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding
 from rverify.topology.model import Gpu, Topology
@@ -68,6 +67,8 @@ def against_environment(
     gpus: IdSet, node: Topology, env: Mapping[str, str], accessible: IdSet | None, per_task: bool
 ) -> Iterator[Fault]:
     """`per_task`: a task may have been given only some of its rank's GPUs."""
+    from rverify.binding.masks import read_masks
+
     selection = read_masks(node, env, accessible)
     expected = gpus & node.gpu_ids
     wrong = selection.gpus - expected
