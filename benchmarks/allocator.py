@@ -92,7 +92,7 @@ def _rows() -> Iterator[Row]:
     work = {f"empty{n}": _cycles(Pool.of(load_topology(NODE), n)) for n in (100, 1000, 10_000)}
     work.update({f"fragmented{n}": fragmented(n) for n in (100, 10_000)})
     work.update({f"pass{n}": _passes(n) for n in (1000, 100_000)})
-    each = {name: seconds / _REPEATS for name, seconds in in_turns(work, 15).items()}
+    each = {name: seconds / _REPEATS for name, seconds in in_turns(work, 41).items()}
     for state in ("empty", "fragmented"):
         yield at_most(
             f"Allocate and free, {state}: 10,000 nodes against 100", each[f"{state}10000"], each[f"{state}100"], 2
