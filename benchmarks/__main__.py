@@ -6,11 +6,12 @@ import os
 import platform
 import sys
 
-from benchmarks import allocator, flux_speed, nesting, pipeline, startup
+from benchmarks import allocator, flux_speed, nesting, pipeline, scaling, startup
 
 SUITES = {
     "startup": startup.run,
     "allocator": allocator.run,
+    "scaling": scaling.run,
     "pipeline": pipeline.run,
     "flux": flux_speed.run,
     "nesting": nesting.run,

@@ -1,0 +1,6 @@
+- {name: a-pc1, type: pc1, cores: 4, resources: {scratch: 450G}, duration: 3h, affinity: a}
+- {name: a-pc2, type: pc2, gpus: 1, duration: 25m, affinity: a, after: a-pc1}
+- {name: a-commit, type: commit, gpus: 2, duration: 30m, affinity: a, after: a-pc2}
+- {name: b-pc1, type: pc1, cores: 4, resources: {scratch: 600G}, duration: 3h, affinity: b}
+- {name: b-pc2, type: pc2, gpus: 1, duration: 25m, affinity: b, after: b-pc1}
+- {name: b-commit, type: commit, gpus: 2, duration: 30m, affinity: b, after: b-pc2}

@@ -1,0 +1,88 @@
+"""The command as a whole."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import click
+import pytest
+from support import ROOT, RVERIFY, rverify, write, xml
+
+import rverify as package
+from rverify.cli.check import check_command
+from rverify.cli.checking import plain_options
+from rverify.cli.group import cli
+
+
+def every_command(group=cli):
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
+        yield from every_command(command) if isinstance(command, click.Group) else [command]
+
+
+@pytest.mark.parametrize("command", every_command(), ids=lambda command: command.name)
+def test_each_command_has_an_example_and_help_for_each_option(command):
+    assert "Example" in command.help
+    assert [option.name for option in command.params if isinstance(option, click.Option) and not option.help] == []
+
+
+def test_version_help_and_a_misspelling():
+    assert package.__version__ in rverify("--version").stdout
+    assert "restrict" in rverify("--help").stdout
+    assert "did you mean 'check'" in rverify("chekc", status=2).stderr
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("rverify sl", "slurm"), ("rverify check --top", "--topology")])
+def test_shell_completion(typed, offered):
+    env = {"_RVERIFY_COMPLETE": "bash_complete", "COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
+    assert rverify(env=env).stdout.split() == [f"plain,{offered}"]
+
+
+@pytest.mark.parametrize("line", ["", "R", "--json --seen a R --topology b", "--topology b"])
+def test_the_quick_way_into_check_reads_what_click_reads(line):
+    by_click = check_command.make_context("check", line.split()).params
+    assert plain_options(line.split()) == {name: value for name, value in by_click.items() if value}
+
+
+@pytest.mark.parametrize("line", ["R S", "--topology", "--seen a --seen b", "-", "-h", "R --rank 1", "--seen=a"])
+def test_the_quick_way_leaves_the_rest_to_click(line):
+    assert plain_options(line.split()) is None
+
+
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [
+        (["check", ROOT / "examples/R.json", "--topology", xml("l3-scrambled")], {"click"}),
+        (["run", "--topology", xml("two-cpu"), "--max-sessions", "2", "--state-dir", "state", "--", "true"], set()),
+    ],
+)
+def test_heavy_imports_stay_off_the_launch_path(tmp_path, command, unwanted):
+    traced = [sys.executable, "-X", "importtime", RVERIFY, *command]
+    trace = subprocess.run(traced, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
+    assert imported & {"json", "yaml", "jsonschema", "ctypes", *unwanted} == {"json"}
+
+
+def test_a_closed_pipe_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([RVERIFY, "show", xml("two-cpu")], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode in (1, 141), done.stderr) == (True, b"")
+
+
+def test_a_long_place_shows_progress_on_a_terminal_only(tmp_path):
+    jobs = write(tmp_path / "jobs", [{"count": 40_000, "gpus": 1, "duration": 1}])
+    command = [RVERIFY, "place", jobs, "--topology", xml("two-socket"), "--nodes", "50"]
+    terminal, line = pty.openpty()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=line, text=True) as placing:
+        os.close(line)
+        assert b" of 40,000 jobs" in os.read(terminal, 4096)
+        assert "local: 100% of GPU jobs" in placing.stdout.read()
+    os.close(terminal)
+    assert rverify(*command[1:]).stderr == ""
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(package, name).__name__ == name for name in package.__all__)

@@ -1,0 +1,103 @@
+"""Files as people save them, and files that are wrong."""
+
+import gzip
+import json
+import os
+import resource
+import subprocess
+
+import pytest
+import yaml
+from support import FIXTURES, ROOT, RVERIFY, rverify, write, xml
+
+from rverify.base.units import parse_duration, parse_size
+
+EXAMPLES, NODE = ROOT / "examples", xml("l3-scrambled")
+PLACE = ("place", "--json", "--topology", NODE, "--nodes", 2)
+READERS = {
+    "xml": (NODE, ("restrict", "--cores", "0-7", "--gpus", "0")),
+    "R": (EXAMPLES / "R.json", ("check", "--topology", NODE)),
+    "jobs": (EXAMPLES / "pipeline-jobs.yaml", (*PLACE, "--policy", EXAMPLES / "pipeline-policy.yaml")),
+    "policy": (EXAMPLES / "pipeline-policy.yaml", (*PLACE, EXAMPLES / "pipeline-jobs.yaml", "--policy")),
+    "scenario": (EXAMPLES / "scenario.yaml", ("nest", "--topology", NODE)),
+    "scontrol": (FIXTURES / "slurm/24.11/shards.txt", ("slurm", "to-r", "--threads-per-core", 2, "--from")),
+}
+SAVED = [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n")]
+
+
+@pytest.mark.parametrize(("clean", "command"), READERS.values(), ids=READERS)
+def test_any_encoding_and_line_end_reads_like_the_clean_file(tmp_path, clean, command):
+    expected = rverify(*command, clean).stdout
+    for encoding, line_end in SAVED:
+        (tmp_path / "saved").write_bytes(clean.read_text().replace("\n", line_end).encode(encoding))
+        assert rverify(*command, tmp_path / "saved").stdout == expected
+
+
+@pytest.mark.parametrize(("clean", "command"), READERS.values(), ids=READERS)
+def test_what_no_reader_can_take(tmp_path, clean, command):
+    cases = {b"": "empty", gzip.compress(clean.read_bytes()): "gzip"}
+    for data, cause in cases.items():
+        (tmp_path / "bad").write_bytes(data)
+        assert f"{tmp_path / 'bad'}: " in (said := rverify(*command, tmp_path / "bad", status=2).stderr)
+        assert cause in said
+    assert "No such file" in rverify(*command, tmp_path / "absent", status=2).stderr
+
+
+def test_r_as_yaml_or_with_tabs():
+    data = json.loads((EXAMPLES / "R.json").read_text())
+    texts = (json.dumps(data), "# saved\n" + yaml.safe_dump(data), json.dumps(data, indent="\t"))
+    assert len({rverify("check", "-", "--topology", NODE, stdin=text).stdout for text in texts}) == 1
+
+
+def test_a_job_list_as_people_type_it():
+    clean = "- {count: 2, gpus: 1, gpu_memory: 6442450944, duration: 600}"
+    typed = "# mine\n- Count: '2'\n  GPUs: 1.0\n  gpu-memory: 6 GiB\n  duration: 10m\n  sessions:\n"
+    assert rverify(*PLACE, "-", stdin=typed).stdout == rverify(*PLACE, "-", stdin=clean).stdout
+
+
+def test_units():
+    assert {parse_size(text) for text in ("6G", "6GB", "6 GiB", "6g", "6144M", "6.0G")} == {6 << 30}
+    assert {parse_duration(text) for text in (5400, "90m", "1h30m", "1.5 hours", "1:30:00")} == {5400}
+
+
+LAUGHS = '<!DOCTYPE t [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]><topology>&b;</topology>'
+ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("reader", "text", "cause"),
+    [
+        ("xml", NODE.read_text()[:5000], "truncated"),
+        ("xml", (EXAMPLES / "R.json").read_text(), "are the arguments swapped"),
+        ("xml", "<html/>", "not an hwloc topology"),
+        ("xml", LAUGHS, "declares XML entities"),
+        ("xml", "<topology>" + "<object>" * 200, "limit of 100 levels"),
+        ("xml", "<topology>" + "<a/>" * 200_001, "limit of 200,000 elements"),
+        ("xml", "<" + " " * (16 << 20), "limit of 16 MiB"),
+        ("xml", NODE.read_text().replace("rsmi7", "rsmi70000"), "limit of 65,535"),
+        ("xml", NODE.read_text().replace('version="2.0"', 'version="4.0"'), "version '4.0' is not supported"),
+        ("R", NODE.read_text(), "are the arguments swapped"),
+        ("R", (EXAMPLES / "R.json").read_text()[:60], "truncated"),
+        ("R", "[" * 100_000, "limit of 100 levels"),
+        ("R", ALIASES, "aliases expand"),
+        ("R", '{"version": 1, "version": 1}', "given twice"),
+        ("policy", "nodes:\n\t- weight: 1", "indented with a tab"),
+        ("policy", "mode: !!python/object/apply:os.getpid []", "tags are not supported"),
+        ("policy", "- name: job", "is it the job list"),
+        ("jobs", (EXAMPLES / "pipeline-policy.yaml").read_text(), "are the arguments swapped"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_bad_input_names_its_cause(tmp_path, reader, text, cause):
+    assert cause in rverify(*READERS[reader][1], write(tmp_path / "bad", text), status=2).stderr
+
+
+def test_an_output_file_is_never_left_half_written(tmp_path):
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    output = write(tmp_path / "out.xml", "before")
+    command = [RVERIFY, "restrict", NODE, "--cores", "0", "-o", output]
+    done = subprocess.run(command, preexec_fn=small_disk, capture_output=True, text=True)
+    assert (done.returncode, "cannot write it" in done.stderr) == (2, True)
+    assert (output.read_text(), os.listdir(tmp_path)) == ("before", ["out.xml"])

@@ -1,0 +1,165 @@
+"""Feed damaged input to each parser. Anything but a result or an InputError, within the caps, is a finding.
+
+python tests/fuzzer.py ROUNDS SEED [PARSER...]
+"""
+
+import json
+import random
+import re
+import resource
+import signal
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import rverify
+from rverify.base.documents import parse_document
+from rverify.cli.svg import draw_node
+from rverify.plugins.slurm.conf import SlurmConf
+from rverify.plugins.slurm.job_records import parse_job_records
+from rverify.plugins.slurm.lint import lint
+from rverify.plugins.slurm.to_r import Site, records_as_r, select
+
+ROOT = Path(__file__).resolve().parent.parent
+CPU_SECONDS, MEMORY_BYTES = 2, 512 << 20
+NODE = rverify.load_topology(ROOT / "fixtures/two-socket.xml")
+NUMBERS = [
+    "0",
+    "-1",
+    "007",
+    "1.5",
+    "65535",
+    "65536",
+    "4294967294",
+    "1e999",
+    "9" * 5000,
+    "0-65535",
+    "[0-99999]",
+    "\u0663",
+]
+TOKENS = [*NUMBERS, *"\"'[]{}(),:=<>/\\#-&* \n\0", "", "null", "true", "[]", "{}", '""', "NaN", "\ud800", "0xf...f"]
+SLURM_CONF = """GresTypes=gpu,shard
+NodeName=DEFAULT Sockets=2 CoresPerSocket=8 \\
+  ThreadsPerCore=2  # comment
+NodeName=r[1-2]n[01-04] Gres=gpu:a100:4,shard:10
+----
+NodeName=r1n[01-04] Name=gpu Type=a100 File=/dev/nvidia[0-1] Cores=0-7 Flags=nvidia_gpu_env
+Name=gpu File="/dev/nvidia[2,3]" Cores=8-15 # rverify GPU 2
+Name=shard File=/dev/nvidia0 Count=4
+Name=shard File=/dev/nvidia1 Count=6
+"""
+
+
+def texts(*patterns):
+    return [path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+
+
+def recorded(key):
+    return [json.dumps(json.loads(text)[key]) for text in texts("fixtures/flux/*.json")]
+
+
+def xml(text):
+    topology = rverify.parse_topology(text)
+    draw_node(topology)
+    rverify.check(rverify.ResourceSet.of_node("n", "0-1", "0-1"), topology, seen=topology, env={})
+
+
+def idset(text):
+    ids = rverify.IdSet.coerce(text)
+    assert rverify.IdSet.parse(str(ids)) == ids
+
+
+def hostlist(text):
+    hosts = rverify.Hostlist.parse(text)
+    assert rverify.Hostlist.parse(str(hosts)) == hosts
+
+
+def resource_set(text):
+    r = rverify.ResourceSet.from_dict(parse_document(text, "R").data)
+    rverify.check(r, NODE, parents=[r])
+    assert rverify.ResourceSet.from_dict(r.to_dict()).groups == r.groups
+
+
+def scontrol(text):
+    records = parse_job_records(text, "saved")
+    hosts = (host for record in records for node in record.nodes for host in node.hosts)
+    records_as_r(select(records[:1], None), Site(dict.fromkeys(hosts, 2))).with_shared_gpus()
+
+
+def slurm_conf(text):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, part in zip(("slurm.conf", "gres.conf"), text.split("----")):
+            Path(folder, name).write_text(part, errors="replace")
+        lint(SlurmConf(f"{folder}/slurm.conf"), NODE, rverify.Policy())
+
+
+def policy(text):
+    rverify.place(rverify.parse_jobs([{"gpus": 1}]), NODE, rverify.parse_policy(parse_document(text, "policy").data))
+
+
+def jobs(text):
+    entries = rverify.parse_jobs(parse_document(text, "jobs").data)
+    rverify.place([entry._replace(copies=1) for entry in entries], NODE, nodes=2)
+
+
+PARSERS = {
+    xml: texts(
+        "fixtures/two-cpu.xml", "fixtures/mixed-vendor.xml", "fixtures/partitions.xml", "fixtures/stored/*/*.xml"
+    ),
+    idset: ["0-3,8,10-12", "[1,2]", "7"],
+    hostlist: ["gpu[08-10,12]-ib,login,n[1-3],n4", "n[9-11],n[009-011]"],
+    resource_set: [*texts("examples/R.json"), *recorded("R")],
+    scontrol: texts("fixtures/slurm/*/*.txt"),
+    slurm_conf: [SLURM_CONF],
+    policy: texts("examples/*policy.yaml"),
+    jobs: [*texts("examples/*jobs.yaml"), *recorded("jobspec")],
+}
+
+
+def damaged(text, rng):
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        pattern = rng.choice([r"[0-9]+", r'"[^"]*"', r"\w+", r"\W", r".*\n", r"\{[^{}]*\}|\[[^\[\]]*\]"])
+        spans = [match.span() for match in re.finditer(pattern, text)] or [(0, len(text))]
+        (start, end), other = rng.choice(spans), text[slice(*rng.choice(spans))]
+        repeated = text[start:end] * rng.choice([2, 2, 300])
+        choices = [rng.choice(NUMBERS), rng.choice(TOKENS), f'"{rng.choice(NUMBERS)}"', other, other, repeated, ""]
+        text = (text[:start] + rng.choice(choices) + text[end:])[:200_000]
+    return text
+
+
+def out_of_time(*_):
+    raise TimeoutError(f"more than {CPU_SECONDS} s of CPU time")
+
+
+def main(rounds, seed, *names):
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    signal.signal(signal.SIGPROF, out_of_time)
+    findings = set()
+    for parse, samples in PARSERS.items():
+        rng, accepted = random.Random(f"{seed}/{parse.__name__}"), 0
+        if names and parse.__name__ not in names:
+            continue
+        for _ in range(int(rounds)):
+            text = damaged(rng.choice(samples), rng)
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            try:
+                parse(text)
+                accepted += 1
+            except rverify.InputError:
+                pass
+            except Exception as error:
+                signal.setitimer(signal.ITIMER_PROF, 0)
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                if (key := (place.filename, place.lineno, type(error))) not in findings:
+                    findings.add(key)
+                    with tempfile.NamedTemporaryFile("w", prefix="fuzz-", errors="replace", delete=False) as kept:
+                        kept.write(text)
+                    print(f"{parse.__name__}: {error!r:.200} at {place.filename}:{place.lineno}; input: {kept.name}")
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        print(f"{parse.__name__}: {accepted} of {rounds} accepted", flush=True)
+    return 1 if findings else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
