@@ -83,6 +83,7 @@ class Topology:
     nics: tuple[Nic, ...] = ()
     has_io: bool = True  # a dump made without I/O devices says nothing about GPUs
     stamped: bool = False  # restricted by rverify, so GPU ids are known to be the whole node's
+    other_vendors: tuple[str, ...] = ()  # those of the whole node that restriction left no GPU of
 
     @property
     def core_ids(self) -> IdSet:
@@ -95,6 +96,11 @@ class Topology:
     @cached_property
     def _gpus_by_id(self) -> dict[int, Gpu]:
         return {gpu.id: gpu for gpu in self.gpus}
+
+    @property
+    def vendors(self) -> tuple[str, ...]:
+        """The whole node's GPU vendors. A job's environment must hide each that it has no GPU of."""
+        return (*dict.fromkeys(gpu.vendor for gpu in self.gpus), *self.other_vendors)
 
     def gpu(self, gpu_id: int) -> Gpu:
         if gpu_id not in self._gpus_by_id:
@@ -128,7 +134,7 @@ class Topology:
     def node_type(self) -> tuple[object, ...]:
         """A key that is equal for nodes that differ only in host name and GPU serial numbers."""
         gpus = tuple(tuple(value for key, value in vars(gpu).items() if key != "uuid") for gpu in self.gpus)
-        return (self.cores, gpus, self.nics, self.has_io)
+        return (self.cores, gpus, self.nics, self.has_io, self.other_vendors)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole model as JSON, for `from_dict`."""
@@ -140,6 +146,7 @@ class Topology:
             "nics": [nic._asdict() for nic in self.nics],
             "has_io": self.has_io,
             "stamped": self.stamped,
+            "other_vendors": list(self.other_vendors),
         }
 
     @classmethod
@@ -157,6 +164,7 @@ class Topology:
                 tuple(Nic(**nic) for nic in data["nics"]),
                 data["has_io"],
                 data["stamped"],
+                tuple(data.get("other_vendors", ())),
             )
         except InputError:
             raise

@@ -111,7 +111,7 @@ def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
     nics = devices.find_nics(os_devices, int(version))
     if len(found) > MAX_GPUS or len(nics) > MAX_NICS:
         raise InputError(f"has more than the limit of {MAX_GPUS:,} GPUs or {MAX_NICS:,} NICs")
-    had_io = stamps.read_machine_stamp(machine)
+    whole = stamps.read_machine_stamp(machine)
     cpus = Cpus(machine, include_disallowed=include_disallowed)
     peers = find_peers(root, found)
     paths = [(nic, frozenset(element.ancestors())) for nic, element in nics]
@@ -122,10 +122,11 @@ def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
     topology = Topology(
         machine.info("HostName") or root.info("HostName"),
         cpus.cores,
-        _within(gpus, [nic for nic, _ in nics]) if had_io is not None else tuple(gpus),
+        _within(gpus, [nic for nic, _ in nics]) if whole else tuple(gpus),
         tuple(nic for nic, _ in nics),
-        has_io=bool(io or had_io),
-        stamped=had_io is not None,
+        has_io=bool(io or (whole and whole.has_io)),
+        stamped=whole is not None,
+        other_vendors=tuple(sorted(set(whole.vendors) - {gpu.vendor for gpu in gpus})) if whole else (),
     )
     return ParsedTopology(topology, root, machine, int(version), {gpu.id: raw for gpu, raw in zip(gpus, found)})
 

@@ -26,7 +26,7 @@ def restrict_xml(xml: str, cores: object, gpus: object = None, *, source: str = 
         cause = present if topology.has_io else "it was dumped without I/O devices"
         raise InputError(f"cannot keep GPU {kept - topology.gpu_ids}: {cause}", source)
 
-    stamps.stamp_machine(parsed.machine, topology.has_io)
+    stamps.stamp_machine(parsed.machine, topology)
     kept_cards = {parsed.found[gpu].card for gpu in kept}
     for gpu in topology.gpus:
         found = parsed.found[gpu.id]

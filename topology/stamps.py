@@ -7,6 +7,7 @@ are recorded by the operating system's numbers, which no restriction changes.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID
@@ -20,18 +21,24 @@ _VERSION = "1"
 _PREFIX = "Rverify"
 
 
-def stamp_machine(machine: Element, has_io: bool) -> None:
-    _write(machine, {"Format": _VERSION, "HasIO": int(has_io)})
+class WholeNode(NamedTuple):
+    """What a restricted topology remembers of the node."""
+
+    has_io: bool
+    vendors: tuple[str, ...]
 
 
-def read_machine_stamp(machine: Element) -> bool | None:
-    """Whether the whole node's dump had I/O devices, or None if this one is not stamped."""
+def stamp_machine(machine: Element, topology: Topology) -> None:
+    _write(machine, {"Format": _VERSION, "HasIO": int(topology.has_io), "Vendors": " ".join(topology.vendors)})
+
+
+def read_machine_stamp(machine: Element) -> WholeNode | None:
     stamp = _read(machine)
     if "Format" not in stamp:
         return None
     if stamp["Format"] != _VERSION:
         raise InputError(f"stamped in format {quoted(stamp['Format'])} by a newer rverify; upgrade to read it")
-    return stamp.get("HasIO") != "0"
+    return WholeNode(stamp.get("HasIO") != "0", tuple(stamp.get("Vendors", "").split()))
 
 
 def stamp_gpu(anchor: Element, gpu: Gpu, topology: Topology) -> None:

@@ -54,6 +54,7 @@ def launch_table(view: Topology, accessible: IdSet | None, *, simulated: bool, c
         "constrained": constrained,
         "accessible": None if accessible is None else list(accessible),
         "intel_hierarchy": "FLAT" if counts_intel_tiles(view) else "COMPOSITE",
+        "vendors": view.vendors,
         "gpus": gpus,
         "nics": nics,
     }

@@ -10,7 +10,7 @@ from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.rspec.hostlist import Hostlist
 
-MAX_NAMES = 200_000
+MAX_NAMES = 100_000
 _NAME = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _PART = re.compile(r"[^\[]+|\[[^\]]*\]")
 

@@ -67,7 +67,7 @@ def job_environment(
     selectors: by GPU id, the variable that a policy declares for that device.
     """
     wanted = frozenset(gpus)
-    vendors = {gpu.vendor: rt.numbering(topology, gpu.vendor, accessible) for gpu in topology.gpus}
+    vendors = {vendor: rt.numbering(topology, vendor, accessible) for vendor in topology.vendors}
     chosen = {vendor: {i: g for i, g in found.items() if g.id in wanted} for vendor, found in vendors.items()}
     _require_all(wanted, chosen, topology)
 

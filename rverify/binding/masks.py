@@ -56,7 +56,7 @@ def read_masks(topology: Topology, env: Mapping[str, str], accessible: Container
 
     accessible: the GPUs that a device cgroup lets the process open; indexes then count within those.
     """
-    reader = _Reader(topology, env, complete=accessible is not None or not topology.stamped)
+    reader = _Reader(topology, env, complete=not topology.stamped)
     rules = {"nvidia": reader.nvidia, "amd": reader.amd, "intel": reader.intel}
     seen: list[Gpu | None] = []
     for vendor in dict.fromkeys(gpu.vendor for gpu in topology.gpus):

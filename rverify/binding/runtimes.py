@@ -36,7 +36,12 @@ def numbering(topology: Topology, vendor: str, accessible: Container[int] | None
     gpus = sorted((gpu for gpu in topology.gpus if gpu.vendor == vendor), key=lambda gpu: gpu.index)
     if accessible is None:
         return {gpu.index: gpu for gpu in gpus}
-    return dict(enumerate(gpu for gpu in gpus if gpu.id in accessible))
+    # A vendor's ids are consecutive, so this also counts the GPUs that a restricted topology no longer has.
+    return {
+        sum(other in accessible for other in range(gpu.id - gpu.index, gpu.id)): gpu
+        for gpu in gpus
+        if gpu.id in accessible
+    }
 
 
 def counts_intel_tiles(topology: Topology) -> bool:

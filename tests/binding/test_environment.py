@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 from support import node, reported, xml
 
-from rverify import IdSet, InputError, job_environment
+from rverify import IdSet, InputError, job_environment, parse_topology, restrict_xml
 from rverify.binding.devices import device_files
 from rverify.binding.environment import Environment, Share
 from rverify.binding.masks import read_masks
@@ -72,3 +72,14 @@ def test_a_mig_instance_is_selected_by_uuid():
     whole = node("unequal")
     topology = replace(whole, gpus=tuple(replace(gpu, uuid=f"MIG-{gpu.id}") for gpu in whole.gpus))
     assert job_environment(topology, [1]).set["CUDA_VISIBLE_DEVICES"] == "MIG-1"
+
+
+def test_a_nested_view_still_hides_the_vendors_that_it_has_no_gpu_of():
+    text = xml("mixed-vendor").read_text()
+    view = parse_topology(restrict_xml(restrict_xml(text, "0-1", "1-2"), "0", "2"))
+    assert read_masks(node("mixed-vendor"), job_environment(view, [2]).set).gpus == IdSet([2])
+
+
+def test_a_nested_view_counts_all_that_its_device_cgroup_opens():
+    view = parse_topology(restrict_xml(xml("two-socket").read_text(), "0", "3"))
+    assert job_environment(view, [3], accessible=[1, 3]).set["CUDA_VISIBLE_DEVICES"] == "1"

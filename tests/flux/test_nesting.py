@@ -136,3 +136,14 @@ def test_an_inherited_mask_limits_a_top_level_instance(start):
     if not {0, 1} <= os.sched_getaffinity(0):
         pytest.skip("needs CPUs 0 and 1")
     assert flux.flux("run", "-n1", "-g2", "printenv", "CUDA_VISIBLE_DEVICES") == "1,3"
+
+
+def test_a_child_with_one_vendors_gpu_keeps_the_others_hidden(start):
+    script = f"flux run -g1 sh -c '{RVERIFY} check >&2 && printenv CUDA_VISIBLE_DEVICES ZE_AFFINITY_MASK'"
+    assert inside(start("mixed-vendor"), ["-n1 -g1 --gpu-resource=amd"], script).stdout.split() == ["-1", "9999"]
+
+
+def test_a_child_counts_within_the_device_cgroup_around_its_parent(start):
+    flux = start("two-socket", env={"RVERIFY_ACCESSIBLE_GPUS": "1,3"})
+    flux.start("-n1", "-g1")
+    assert inside(flux, ["-n1 -g1"], "flux run -g1 printenv CUDA_VISIBLE_DEVICES").stdout == "1\n"

@@ -107,7 +107,7 @@ def test_the_files_are_read_as_slurm_reads_them(tmp_path):
         ("Include absent", "there is no file"),
         ("NodeName=a Sockets=two", "slurm.conf:4: sockets must be a positive number"),
         ("NodeName=a[1-", "brackets do not match"),
-        ("NodeName=a[1-9999]b[1-9999]", "limit of 200,000"),
+        ("NodeName=a[1-9999]b[1-9999]", "limit of 100,000"),
         ("just words", "expected Key=Value"),
     ],
 )

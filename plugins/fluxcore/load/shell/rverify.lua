@@ -66,15 +66,13 @@ local function load_gpus(info, rank, constrained)
     return held, next(shares) == nil
 end
 
--- Under a device cgroup each runtime counts only the GPUs that open.
+-- Under a device cgroup each runtime counts only the GPUs that open, some of which may be another instance's.
 local function runtime_indexes(accessible)
-    local opens, counts, indexes = {}, {}, {}
-    for _, id in ipairs(accessible or {}) do opens[id] = true end
+    local indexes = {}
     for _, gpu in ipairs(node.gpus) do
-        indexes[gpu.id] = gpu.index
-        if opens[gpu.id] then
-            indexes[gpu.id] = counts[gpu.vendor] or 0
-            counts[gpu.vendor] = indexes[gpu.id] + 1
+        indexes[gpu.id] = accessible and 0 or gpu.index
+        for _, id in ipairs(accessible or {}) do
+            if gpu.id - gpu.index <= id and id < gpu.id then indexes[gpu.id] = indexes[gpu.id] + 1 end
         end
     end
     return indexes
@@ -163,7 +161,7 @@ local STACKED = { HIP_VISIBLE_DEVICES = true, CUDA_VISIBLE_DEVICES = true, GPU_D
 local function environment(gpus, indexes, max_hca)
     local env, of = {}, {}
     local function index(gpu) return ("%d"):format(indexes[gpu.id]) end
-    for _, gpu in ipairs(node.gpus) do of[gpu.vendor] = {} end
+    for _, vendor in ipairs(node.vendors) do of[vendor] = {} end
     for _, gpu in ipairs(gpus) do
         local name = gpu.share.variable
         local value = gpu.vendor == "amd" and STACKED[name] and ("%d"):format(#of.amd) or index(gpu)
