@@ -58,10 +58,10 @@ def validated_policy(config: Config) -> dict[str, Any] | None:
     if config.policy is None and config.policy_file is None:
         return None
     python = os.environ.get(PYTHON_VARIABLE, sys.executable)
-    request = json.dumps({"file": config.policy_file, "table": config.policy})
+    request = json.dumps({"file": config.policy_file and os.path.abspath(config.policy_file), "table": config.policy})
     try:
         done = subprocess.run(
-            [python, "-I", "-m", __name__], input=request, capture_output=True, text=True, timeout=_SECONDS
+            [python, "-m", __name__], cwd="/", input=request, capture_output=True, text=True, timeout=_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnavailableError(f"cannot validate the policy with {python} ({PYTHON_VARIABLE}): {error}") from None

@@ -6,13 +6,14 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
-from rverify.base.errors import InputError
+from rverify.base.errors import InputError, UnavailableError
 from rverify.plugins.slurm.conf import SlurmConf
 from rverify.plugins.slurm.conf_lines import parse_pairs
 from rverify.plugins.slurm.hooks import JOB_MUST_NOT_RUN, VERSION
@@ -80,6 +81,13 @@ def hook_files(conf_path: str, settings: HookSettings | None, programs: str | No
     )
     # The scripts come first, so that slurm.conf never names one that is not there.
     return {ours[0]: json.dumps(stored, indent=2) + "\n", **dict(zip(ours[1:], scripts)), **edited}
+
+
+def require_hooks_can_import() -> None:
+    """Otherwise every hook would fail, and only its log would say so."""
+    if subprocess.run([sys.executable, "-I", "-c", "import rverify.plugins.slurm"], capture_output=True).returncode:
+        cause = "the hooks run as root, without PYTHONPATH or a user's packages, and would not find rverify"
+        raise UnavailableError(f"{cause}. Install it in a virtual environment, and run this from there")
 
 
 def _read(path: str) -> str:

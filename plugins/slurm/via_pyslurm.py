@@ -24,7 +24,7 @@ class CannotAnswerError(UnavailableError):
 def load_record(job_id: str, env: Mapping[str, str], timeout: float) -> JobRecord:
     if importlib.util.find_spec("pyslurm") is None:
         raise CannotAnswerError("pyslurm is not installed; install the release that matches Slurm's")
-    done = ask([sys.executable, "-m", __name__, job_id], env, timeout, "pyslurm")
+    done = ask(["env", "--chdir=/", sys.executable, "-m", __name__, job_id], env, timeout, "pyslurm")
     if done.returncode:
         raise CannotAnswerError(f"pyslurm: {done.stderr.strip().rpartition(chr(10))[2]}")
     job = json.loads(done.stdout)

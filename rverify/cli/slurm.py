@@ -20,7 +20,7 @@ from rverify.cli.render import echo_json, finish_with_report
 from rverify.placement.policy import parse_hosts
 from rverify.plugins.slurm.conf import SlurmConf, find_conf, gpu_ids
 from rverify.plugins.slurm.gres_conf import gres_conf, kind_of
-from rverify.plugins.slurm.install import HookSettings, hook_files
+from rverify.plugins.slurm.install import HookSettings, hook_files, require_hooks_can_import
 from rverify.plugins.slurm.job_records import parse_job_records
 from rverify.plugins.slurm.lint import lint
 from rverify.plugins.slurm.scontrol import DEFAULT_TIMEOUT
@@ -211,5 +211,7 @@ def install_command(
         drain=not warn_only,
         timeout=timeout,
     )
+    if not uninstall:
+        require_hooks_can_import()
     files = hook_files(_conf_path(slurm_conf), None if uninstall else settings)
     put_files(files, dry_run, as_json, "Copy these files to every node, and then run: scontrol reconfigure")

@@ -54,7 +54,8 @@ class SlurmBackend:
         granted = re.search(r"Granted job allocation ([0-9]+)", done.stderr)
         if done.returncode or not granted:
             return Observed(wanted, [], error=done.stderr.strip()[-500:])
-        r = ResourceSet.from_dict(json.loads(cluster.out(sys.executable, "-m", "rverify", "slurm", "to-r", granted[1])))
+        to_r = ("env", "--chdir=/", sys.executable, "-m", "rverify", "slurm", "to-r", granted[1])
+        r = ResourceSet.from_dict(json.loads(cluster.out(*to_r)))
         srun = ["srun", f"--jobid={granted[1]}"]
         if use_steps:
             envs = self._environments(cluster, [*srun, "--overlap", *self._options(wanted)], wanted, running)

@@ -21,7 +21,7 @@ def every_command(group=cli):
         yield from every_command(command) if isinstance(command, click.Group) else [command]
 
 
-@pytest.mark.parametrize("command", every_command(), ids=lambda command: command.name)
+@pytest.mark.parametrize("command", list(every_command()), ids=lambda command: command.name)
 def test_each_command_has_an_example_and_help_for_each_option(command):
     assert "Example" in command.help
     assert [option.name for option in command.params if isinstance(option, click.Option) and not option.help] == []

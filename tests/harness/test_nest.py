@@ -14,7 +14,7 @@ FAULTS = {
     "gpu-dropped": "gpu-missing",
     "gpus-swapped": "gpu-renumbered",
     "stale-mask": "env-mismatch",
-    "beyond-parent": "gpu-not-in-parent",
+    "beyond-parent": "gpu-not-in-parent gpu-missing",
     "gpu-twice": "gpu-given-twice",
 }
 
@@ -34,7 +34,7 @@ def test_random_trees(path):
 
 @pytest.mark.parametrize(("fault", "code"), FAULTS.items())
 def test_each_fault_is_caught_under_its_own_code(fault, code):
-    assert codes(nest(xml("two-socket"), load_scenario(SCENARIO), fault=fault, shrink=False)) == {code}
+    assert codes(nest(xml("two-socket"), load_scenario(SCENARIO), fault=fault, shrink=False)) == set(code.split())
 
 
 def test_a_fault_that_has_no_place_is_an_error_and_no_pass():

@@ -1,0 +1,82 @@
+"""The manual's examples run, and it leaves nothing out."""
+
+import doctest
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import click
+import pytest
+from support import ROOT, RVERIFY, write
+
+import rverify
+from rverify.cli.group import cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    found = ((page, re.findall(rf"^ *```{language}\n(.*?)^ *```", page.read_text(), re.M | re.S)) for page in PAGES)
+    cases = [pytest.param(text, id=f"{page.stem}-{n}") for page, texts in found for n, text in enumerate(texts)]
+    return pytest.mark.parametrize("text", cases)
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    for name in ("fixtures", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{os.path.dirname(RVERIFY)}:{os.environ['PATH']}")
+    return tmp_path
+
+
+@blocks("console")
+@pytest.mark.usefixtures("clone")
+def test_transcripts(text):
+    if "flux start" in text and rverify.FluxInstance.missing():
+        pytest.skip(rverify.FluxInstance.missing())
+    script = "".join(f"printf '%s\\n' {shlex.quote(line)}\n{line[2:]}\n" for line in re.findall(r"^\$ .*", text, re.M))
+    said = subprocess.run(["sh", "-c", f"exec 2>&1\n{script}"], stdout=subprocess.PIPE, text=True).stdout
+    assert doctest.OutputChecker().check_output(text, said, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE), said
+
+
+@blocks("sh")
+def test_commands_that_need_a_cluster_at_least_parse(text):
+    for words in map(shlex.split, re.findall(r"(?<![/\w])rverify ([^#|)\n]*)", text)):
+        command = cli
+        while isinstance(command, click.Group):
+            command = command.get_command(None, words.pop(0))
+        assert command.make_context(command.name, words).params
+
+
+@blocks("python")
+def test_python(text, clone):
+    runner = ["-m", "pytest", "-q"] if text.startswith("def test") else []
+    subprocess.run([sys.executable, *runner, write(clone / "test_example.py", text)], check=True)
+
+
+@blocks("yaml")
+def test_files(text, tmp_path):
+    kind = re.match(r"# (\w+)\.yaml", text)[1]
+    read = getattr(rverify, f"load_{kind}")(write(tmp_path / kind, text))
+    assert not rverify.nest(ROOT / "fixtures/two-socket.xml", read).failures if kind == "scenario" else read
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text().replace("`", ""), re.M) if anchor else [""]
+        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_code_and_every_exported_name_is_in_the_manual():
+    folders = (ROOT / "rverify", ROOT / "plugins")
+    source = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
+    codes = set(re.findall(r'(?:(?:Fault|Finding|Reason)\(\s*|_wants\(request, )"([a-z-]+)"', source))
+    assert len(codes) > 40
+    assert codes - set(re.findall("`(.*?)`", (ROOT / "docs/findings.md").read_text())) == set()
+    assert set(rverify.__all__) - set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text())) == set()
