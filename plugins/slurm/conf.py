@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
+from rverify.base.files import source_name
 from rverify.base.limits import MAX_DEVICE_ID, MAX_GPUS
 from rverify.base.text import natural_key, quoted
 from rverify.base.units import parse_size
@@ -50,7 +51,7 @@ class SlurmConf:
         self.included: list[str] = []
         self.lines = read_lines(path, self.included)
         if not self.lines:
-            raise InputError("the file has no settings", path)
+            raise InputError("the file has no settings", source_name(path))
         if "name" in self.lines[0].values:
             raise InputError("this looks like gres.conf; give slurm.conf, and gres.conf is read beside it", path)
         self.settings = _settings(self.lines)
@@ -146,6 +147,8 @@ def _nodes(lines: Sequence[Line]) -> Iterator[tuple[str, NodeLine]]:
             sockets = _number(line, "socketsperboard", 1) * _number(line, "boards", 1)
         node = NodeLine(line, sockets, cores, threads, tuple(_gres_counts(line)))
         hosts = _expanded(line, "nodename", MAX_NAMES - named)
+        if not hosts or "=" in line.values["nodename"]:
+            raise line.error(f"NodeName must name hosts, not {quoted(line.values['nodename'])}")
         named += len(hosts)
         yield from ((host, node) for host in hosts)
 

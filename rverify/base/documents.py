@@ -52,7 +52,8 @@ def parse_document(text: str, source: str) -> Document:
         except json.JSONDecodeError as error:
             if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated string"):
                 raise InputError("the JSON ends too early; is the file truncated?", source, error.lineno) from None
-            json_error = InputError(f"bad JSON at column {error.colno}: {error.msg}", source, error.lineno)
+            cause = "JSON has no comments" if text.startswith(("//", "/*"), error.pos) else error.msg
+            json_error = InputError(f"bad JSON at column {error.colno}: {cause}", source, error.lineno)
 
     from rverify.base.yaml_documents import parse_yaml
 

@@ -14,6 +14,13 @@ from rverify.base.text import quoted
 
 _MAX_ALIASED_VALUES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
+# Web pages turn spaces into no-break ones, which YAML would take for text.
+_PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
+_USUAL_CAUSES = {
+    r"^```": "a Markdown code fence; remove the ``` lines",
+    r"^ *(//|/\*)": "a // or /* comment; JSON has no comments, and YAML's start with #",
+    r"^ *\t": "indented with a tab; YAML needs spaces",
+}
 _BaseLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 # YAML 1.1 would read `010` as 8, `1:30` as 90, the host `no` as false and `2026-01-01` as a date.
@@ -35,14 +42,18 @@ for _kind, _pattern, _first_characters in _PLAIN_SCALARS:
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     try:
         _check_shape(text, source)
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        if line and re.match(r" *\t", "".join(text.split("\n")[line - 1 : line])):
-            problem = "indented with a tab; YAML needs spaces"
+        for pattern, cause in _USUAL_CAUSES.items():
+            found = re.search(pattern, text, re.MULTILINE)
+            if found and line and text.count("\n", 0, found.start()) < line:
+                problem, line = cause, text.count("\n", 0, found.start()) + 1
+                break
         raise InputError(f"bad YAML: {problem}", source, line) from None
     except InputError:
         raise

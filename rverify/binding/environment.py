@@ -46,7 +46,7 @@ class Environment(NamedTuple):
     def to_shell(self) -> str:
         """Lines for a POSIX shell's `eval`."""
         lines = [f"unset {name}" for name in self.unset]
-        lines += [f"export {name}={shlex.quote(value)}" for name, value in self.set.items()]
+        lines += [f"export {name}={_shell_word(value)}" for name, value in self.set.items()]
         return "".join(f"{line}\n" for line in lines)
 
 
@@ -148,3 +148,8 @@ def _declared(chosen: Mapping[str, Mapping[int, Gpu]], selectors: Mapping[int, s
 
 def _join(values: Iterable[object]) -> str:
     return ",".join(map(str, values))
+
+
+def _shell_word(text: str) -> str:
+    word = shlex.quote(text)
+    return f"'{word}'" if word.startswith("=") else word  # zsh would look for a command of that name

@@ -150,7 +150,8 @@ def set_command(
     settings.update(_given(max_hca_per_gpu=max_hca_per_gpu, queue=_given(order=order, scheduling=scheduling) or None))
     if not settings and not reset:
         raise click.UsageError("nothing to set")
-    _done(control.set(settings, reset=reset), as_json, "set" if settings else "the live settings are dropped")
+    text = "set, until: rverify set --reset" if settings else "the live settings are dropped"
+    _done(control.set(settings, reset=reset), as_json, text)
 
 
 _FOR_JOB_TYPES = {"max_sessions", "priority", "gpu_preference", "max_per_node", "mode", "gpus"}

@@ -51,7 +51,7 @@ def test_r_as_yaml_or_with_tabs():
 
 def test_a_job_list_as_people_type_it():
     clean = "- {count: 2, gpus: 1, gpu_memory: 6442450944, duration: 600}"
-    typed = "# mine\n- Count: '2'\n  GPUs: 1.0\n  gpu-memory: 6 GiB\n  duration: 10m\n  sessions:\n"
+    typed = "# mine\n- Count: '2'\n  GPUs: 1.0\n  gpu-memory: 6 GiB\n  duration:\xa010m\n  sessions:\n"
     assert rverify(*PLACE, "-", stdin=typed).stdout == rverify(*PLACE, "-", stdin=clean).stdout
 
 
@@ -83,6 +83,9 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
         ("R", '{"version": 1, "version": 1}', "given twice"),
         ("policy", "nodes:\n\t- weight: 1", "indented with a tab"),
         ("policy", "mode: !!python/object/apply:os.getpid []", "tags are not supported"),
+        ("policy", "```yaml\nmode: pack\n```", ":1: bad YAML: a Markdown code fence"),
+        ("R", '// saved\n{\n"version": 1\n}', "JSON has no comments"),
+        ("R", '{\n"version": 1 // one\n, "a": [}', "JSON has no comments"),
         ("policy", "- name: job", "is it the job list"),
         ("jobs", (EXAMPLES / "pipeline-policy.yaml").read_text(), "are the arguments swapped"),
     ],

@@ -108,6 +108,7 @@ def test_the_files_are_read_as_slurm_reads_them(tmp_path):
         ("NodeName=a Sockets=two", "slurm.conf:4: sockets must be a positive number"),
         ("NodeName=a[1-", "brackets do not match"),
         ("NodeName=a[1-9999]b[1-9999]", "limit of 100,000"),
+        ('NodeName="a Sockets=2"', "NodeName must name hosts"),
         ("just words", "expected Key=Value"),
     ],
 )
