@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -107,6 +108,28 @@ def test_events_follow(box):
         finally:
             follower.terminate()
     assert kinds == ["submit", "start", "finish", "pause"]
+
+
+def test_status_watch_shows_each_change(box):
+    box.run("--", "true")
+    watch = [RVERIFY, "status", "--watch", "--interval", "0.1", "--state-dir", box.state]
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as watcher:
+        assert "4 GPUs" in watcher.stdout.readline()
+        box.do("pause")
+        assert any("PAUSED" in line for line in watcher.stdout)
+        watcher.send_signal(signal.SIGINT)
+        watcher.stdout.read()
+    assert watcher.returncode == 130
+
+
+def test_a_far_pair_is_marked_in_the_picture(box):
+    if not {0, 1} <= os.sched_getaffinity(0):
+        pytest.skip("needs CPUs 0 and 1")
+    box.hold("--cores", 1, "--pin", 0, name="near")
+    assert "dasharray" not in box.do("status", "--svg").stdout
+    box.hold("--cores", 1, "--pin", 1, name="far")
+    assert "dasharray" in box.do("status", "--svg").stdout
+    assert "rverify_jobs_far 1" in box.do("status", "--prometheus").stdout
 
 
 def test_names_cannot_inject(box):
