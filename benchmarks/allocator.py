@@ -34,25 +34,31 @@ def run() -> None:
     print_goals(_rows())
 
 
-def fragmented(nodes: int) -> Callable[[], None]:
-    """A cluster that is nearly full of jobs of twelve shapes. In each cycle a random job ends and another starts."""
-    pool, rng = Pool.of(load_topology(NODE), nodes), random.Random(1)
-    running = list(filter(None, (pool.allocate(rng.choice(_SHAPES)) for _ in range(14 * nodes))))
+class Fragmented:
+    """A cluster that was filled with jobs of twelve shapes, of which a random tenth have ended."""
 
-    def end_one() -> None:
-        at = rng.randrange(len(running))
-        running[at], running[-1] = running[-1], running[at]
-        pool.free(running.pop())
+    def __init__(self, nodes: int, seed: int = 1) -> None:
+        self.pool, self._rng = Pool.of(load_topology(NODE), nodes), random.Random(seed)
+        requests = (self._rng.choice(_SHAPES) for _ in range(14 * nodes))
+        self._running = [(request, grants) for request in requests if (grants := self.pool.allocate(request))]
+        self._rng.shuffle(self._running)
+        for _ in range(len(self._running) // 10):
+            self.pool.free(self._running.pop()[1])
 
+    def replace_a_job(self) -> None:
+        at = self._rng.randrange(len(self._running))
+        request, ended = self._running[at]
+        self.pool.free(ended)
+        grants = self.pool.allocate(request)
+        assert grants
+        self._running[at] = request, grants
+
+
+def _churn(clusters: list[Fragmented]) -> Callable[[], None]:
     def work() -> None:
-        for _ in range(_REPEATS):
-            while not (grants := pool.allocate(rng.choice(_SHAPES))):
-                continue
-            running.append(grants)
-            end_one()
+        for cluster in itertools.islice(itertools.cycle(clusters), _REPEATS):
+            cluster.replace_a_job()
 
-    for _ in range(len(running) // 10):
-        end_one()
     return work
 
 
@@ -90,13 +96,19 @@ def _passes(pending: int) -> Callable[[], None]:
 
 def _rows() -> Iterator[Row]:
     work = {f"empty{n}": _cycles(Pool.of(load_topology(NODE), n)) for n in (100, 1000, 10_000)}
-    work.update({f"fragmented{n}": fragmented(n) for n in (100, 10_000)})
+    work.update({f"fragmented{n}": _cycles(Fragmented(n).pool) for n in (100, 10_000)})
+    work.update({f"churn{n}": _churn([Fragmented(n)]) for n in (100, 10_000)})
+    work["churn100x100"] = _churn([Fragmented(100, seed) for seed in range(100)])
     work.update({f"pass{n}": _passes(n) for n in (1000, 100_000)})
     each = {name: seconds / _REPEATS for name, seconds in in_turns(work, 41).items()}
     for state in ("empty", "fragmented"):
         yield at_most(
             f"Allocate and free, {state}: 10,000 nodes against 100", each[f"{state}10000"], each[f"{state}100"], 2
         )
+    churn, settled = each["churn10000"], each["churn100"]
+    yield at_most("Churn: 10,000 nodes against 100 clusters of 100", churn, each["churn100x100"], 2)
+    what = "Churn: 10,000 nodes against one cluster of 100, which settles"
+    yield (what, duration(churn), duration(settled), f"{churn / settled:.2f}", "none")
     for nodes, goal in ((1000, 50), (10_000, 500)):
         what, ours = f"Allocate and free at {nodes:,} nodes: times faster than TreePool", each[f"empty{nodes}"]
         if missing := FluxInstance.missing():
@@ -104,6 +116,6 @@ def _rows() -> Iterator[Row]:
             continue
         peer = float(subprocess.check_output(["flux", "python", PEERS / "treepool.py", NODE, str(nodes)]))
         yield at_least(what, duration(ours), duration(peer), peer / ours, goal)
-    megabytes = peak_megabytes("from benchmarks.allocator import fragmented; fragmented(10_000)()")
+    megabytes = peak_megabytes("from benchmarks.allocator import Fragmented; Fragmented(10_000).replace_a_job()")
     yield memory("10,000 fragmented nodes", megabytes, 200)
     yield at_most("One scheduling pass: 100,000 jobs pending against 1,000", each["pass100000"], each["pass1000"], 2)

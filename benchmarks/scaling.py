@@ -22,7 +22,7 @@ def _xml(times: int) -> str:
 
 
 def _r(times: int) -> str:
-    lite = [{"rank": str(n), "children": {"core": f"{n % 50}-{50 + n // 50}", "gpu": "0"}} for n in range(200 * times)]
+    lite = [{"rank": str(n), "children": {"core": f"{n % 50}-{50 + n // 50}", "gpu": "0"}} for n in range(1000 * times)]
     return json.dumps({"version": 1, "execution": {"R_lite": lite, "nodelist": [f"n[1-{len(lite)}]"]}})
 
 

@@ -7,7 +7,8 @@ import contextlib
 import os
 import stat
 import sys
-from typing import Union
+from itertools import islice
+from typing import BinaryIO, Union
 
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_FILE_BYTES
@@ -21,6 +22,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_PIECE = 1 << 14
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
 
 
@@ -35,10 +37,10 @@ def read_text(path: FilePath, limit: int = MAX_FILE_BYTES, *, allow_nul: bool = 
     source = source_name(path)
     try:
         if os.fspath(path) == "-":
-            data = sys.stdin.buffer.read(limit + 1)
+            data = _read_up_to(sys.stdin.buffer, limit + 1)
         else:
             with open(path, "rb") as file:
-                data = file.read(limit + 1)
+                data = _read_up_to(file, limit + 1)
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}", source) from None
     if len(data) > limit:
@@ -50,6 +52,11 @@ def read_text(path: FilePath, limit: int = MAX_FILE_BYTES, *, allow_nul: bool = 
     if "\0" in text and not allow_nul:
         raise InputError("holds binary data, not text", source)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_up_to(file: BinaryIO, size: int) -> bytes:
+    """In pieces, since `read(size)` sets aside all of that for even the smallest file."""
+    return b"".join(islice(iter(lambda: file.read(_PIECE), b""), -(-size // _PIECE)))
 
 
 def _decode(data: bytes, source: str) -> str:
