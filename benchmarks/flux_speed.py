@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from benchmarks.measure import FIXTURES, NODE, PEERS, Row, at_least, at_most, in_turns, print_goals
 from rverify import FluxInstance
 
-_NODES, _JOBS, _ROUNDS = 1000, 1500, 3
+_NODES, _JOBS, _ROUNDS = 1000, 1500, 5
 _SIMPLE = [f"--conf=modules.alternatives.{service}=sched-simple" for service in ("sched", "feasibility")]
 _OPTIONS = {
     "sched-rverify": [],

@@ -80,6 +80,8 @@ def _collect(resources: Any, found: dict[str, Count], times: int, depth: int) ->
 
 
 def _count(value: Any, kind: object) -> Count:
+    if type(value) is int and 0 < value <= MAX_ID:
+        return Count(value, value)
     if isinstance(value, dict) and value.get("operator", "+") == "+" and value.get("operand", 1) == 1:
         text = f"{value.get('min')}-{value['max']}" if "max" in value else f"{value.get('min')}+"
     else:

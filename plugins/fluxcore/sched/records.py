@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from rverify.base.errors import InputError
@@ -15,7 +16,7 @@ from rverify.placement.queue import Job
 from rverify.placement.request import Grant, Need, Request
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
-from rverify.rspec.resource_set import Holding, ResourceSet, grouped
+from rverify.rspec.resource_set import RankGroup, ResourceSet
 from rverify.rspec.scheduling import KEY, GpuShare, JobShare, NodeShare, read_share
 
 _NOT_GRANTED = 1 << 30
@@ -24,8 +25,11 @@ _NOT_GRANTED = 1 << 30
 def job_r(pool: Pool, job: Job) -> ResourceSet:
     """A shared GPU stands only under `scheduling`: Flux refuses one that is in the R_lite of two jobs."""
     grants, need = job.grants, job.request.need
-    groups = grouped((IdSet([g.rank]), Holding(g.cores, IdSet(() if need.sessions else g.gpus))) for g in grants)
-    ranks = IdSet(grant.rank for grant in grants)
+    groups = tuple(
+        RankGroup(IdSet(ranks), IdSet.from_mask(cores), IdSet(gpus))
+        for (cores, gpus), ranks in _ranks_by_holding(grants, with_gpus=not need.sessions).items()
+    )
+    ranks = IdSet(grant.rank for grant in grants) if pool.properties else IdSet()
     properties = {name: held & ranks for name, held in pool.properties.items() if held & ranks}
     nodes = tuple(_node_share(pool, job.request, grant) for grant in grants)
     share = JobShare(nodes, need.type, job.affinity, need.resource, job.request.max_hca)
@@ -63,15 +67,26 @@ def running_job(pool: Pool, job_id: str, r: ResourceSet, jobspec: Any, released:
 
 def summary(job: Job) -> str:
     """For `flux jobs`, in Flux's own short form."""
-    groups = grouped((IdSet([grant.rank]), Holding(grant.cores, IdSet(grant.gpus))) for grant in job.grants)
-
-    def named(noun: str, ids: IdSet) -> str:
-        return f"{noun}{ids}" if len(ids) == 1 else f"{noun}[{ids}]"
-
     return " ".join(
-        f"{named('rank', ranks)}/{named('core', cores)}" + (f",{named('gpu', gpus)}" if gpus else "")
-        for ranks, cores, gpus in groups
+        f"{_named('rank', ranks)}/{_cores_and_gpus(*held)}"
+        for held, ranks in _ranks_by_holding(job.grants, with_gpus=True).items()
     )
+
+
+def _ranks_by_holding(grants: Sequence[Grant], with_gpus: bool) -> dict[tuple[int, tuple[int, ...]], list[int]]:
+    alike: dict[tuple[int, tuple[int, ...]], list[int]] = {}
+    for grant in grants:
+        alike.setdefault((grant.core_mask, grant.gpus if with_gpus else ()), []).append(grant.rank)
+    return alike
+
+
+@lru_cache(maxsize=4096)
+def _cores_and_gpus(cores: int, gpus: tuple[int, ...]) -> str:
+    return _named("core", list(IdSet.from_mask(cores))) + (f",{_named('gpu', gpus)}" if gpus else "")
+
+
+def _named(noun: str, ids: Sequence[int]) -> str:
+    return f"{noun}{ids[0]}" if len(ids) == 1 else f"{noun}[{IdSet(ids)}]"
 
 
 def _all_nics(pool: Pool, rank: int, gpus: Sequence[int]) -> tuple[str, ...]:
