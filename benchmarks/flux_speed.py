@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from benchmarks.measure import FIXTURES, NODE, PEERS, Row, at_least, at_most, in_turns, print_goals
 from rverify import FluxInstance
 
-_NODES, _JOBS, _ROUNDS = 1000, 1500, 5
+_NODES, _JOBS = 1000, 1500
 _SIMPLE = [f"--conf=modules.alternatives.{service}=sched-simple" for service in ("sched", "feasibility")]
 _OPTIONS = {
     "sched-rverify": [],
@@ -20,6 +20,8 @@ _OPTIONS = {
     "a scheduler that decides nothing": _SIMPLE,
 }
 _GOALS = {"Fluxion": 1.1, "TreePool": 3, "a scheduler that decides nothing": 0.85}
+# Runs differ by a fifth either way, so the two that are close get the most.
+_RUNS = {"sched-rverify": 9, "a scheduler that decides nothing": 9, "Fluxion": 3, "TreePool": 1}
 _START_QUEUE = """
 import flux, time
 handle = flux.Flux()
@@ -57,8 +59,9 @@ def jobs_per_second(scheduler: str) -> float | None:
 
 
 def _throughput() -> Iterator[Row]:
-    rounds = [{scheduler: jobs_per_second(scheduler) for scheduler in _OPTIONS} for _ in range(_ROUNDS)]
-    rates = {name: statistics.median(each[name] or 0 for each in rounds) for name in _OPTIONS}
+    turns = [name for turn in range(max(_RUNS.values())) for name, runs in _RUNS.items() if turn < runs]
+    measured = [(name, jobs_per_second(name) or 0) for name in turns]
+    rates = {name: statistics.median(rate for each, rate in measured if each == name) for name in _RUNS}
     for peer, goal in _GOALS.items():
         what, ours = f"Jobs a second at {_NODES:,} nodes, against {peer}", rates["sched-rverify"]
         if rates[peer]:

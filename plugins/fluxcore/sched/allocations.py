@@ -21,7 +21,7 @@ from rverify.plugins.fluxcore import stored
 from rverify.plugins.fluxcore.sched.records import job_r, summary
 
 _SUCCESS, _ANNOTATE, _DENY, _CANCEL = range(4)
-BATCH = 2048  # jobs for each KVS commit, and between looks at other messages
+BATCH = 64  # jobs for each KVS commit, and between looks at other messages
 _MOST_ANNOTATED = 500  # in one go; and only so many at the front are kept up to date
 
 

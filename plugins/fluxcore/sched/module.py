@@ -26,13 +26,29 @@ from rverify.plugins.fluxcore.sched.inventory import Inventory
 from rverify.plugins.fluxcore.sched.policies import PolicySource, for_children
 from rverify.plugins.fluxcore.sched.records import running_job
 from rverify.plugins.fluxcore.sched.service import ControlService, EventFeed
-from rverify.plugins.fluxcore.sched.soon import Soon
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, grouped
 
 _TICK_SECONDS, _ANNOTATE_SECONDS = 2.0, 0.2
 _Handler = Callable[[Any, Any], None]
 _handles: Callable[..., Callable[[_Handler], _Handler]] = request_handler
+
+
+class _Soon:
+    """Calls a function once, however often it is asked for in the meantime."""
+
+    def __init__(self, handle: Any, seconds: float, work: Callable[[], None]) -> None:
+        self._seconds, self._work, self._is_due = seconds, work, False
+        self._timer = handle.timer_watcher_create(seconds, self._fire)
+
+    def __call__(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._timer.reset(after=self._seconds)
+
+    def _fire(self, *_: Any) -> None:
+        self._is_due = False
+        self._work()
 
 
 class SchedulerModule(BrokerModule):  # type: ignore[misc]
@@ -50,8 +66,8 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._inherited = stored.get(handle, stored.INHERITED) or {}
         self._policies = PolicySource(handle.conf_get(), self._inherited.get("policy"))
         self._feed = EventFeed(handle)
-        self._schedule_soon = Soon(handle, 0, self._schedule)
-        self._annotate_soon = Soon(handle, _ANNOTATE_SECONDS, self._annotate)
+        self._schedule_soon = _Soon(handle, 0, self._schedule)
+        self._annotate_soon = _Soon(handle, _ANNOTATE_SECONDS, self._annotate)
         self._saved_homes: dict[str, str] = {}
 
     def run(self) -> None:
@@ -173,8 +189,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._annotate_soon()
 
     def _annotate(self) -> None:
-        """A pass that is due may start the very jobs that would be told to wait, and annotates when it is done."""
-        if not self._schedule_soon.is_due and self._allocations.annotate():
+        if self._allocations.annotate():
             self._annotate_soon()
 
     def _tick(self, *_: Any) -> None:
@@ -210,7 +225,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
     @_handles("sched.alloc", prefix=False)
     def _alloc(self, message: Any) -> None:
         self._allocations.request(message)
-        self._schedule_soon.after_the_burst()
+        self._schedule_soon()
 
     @_handles("sched.free", prefix=False)
     def _free(self, message: Any) -> None:
