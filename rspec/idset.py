@@ -176,7 +176,7 @@ class IdSet:
         return hash(self._spans)
 
     def __str__(self) -> str:
-        return ",".join(_format_span(first, last) for first, last in self._spans)
+        return ",".join([_format_span(first, last) for first, last in self._spans])
 
     def __repr__(self) -> str:
         return f"IdSet.parse({str(self)!r})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
@@ -81,7 +82,7 @@ class Request(NamedTuple):
         return cls(need, nodes, max_hca=max_hca_per_gpu)
 
     def describe(self) -> str:
-        text = self.need.describe()
+        text = _described(self.need)
         if self.least > 1:
             text += f" {'in' if self.spread else 'on'} each of {plural(self.least, 'slot' if self.spread else 'node')}"
         return text + (f" as type {self.need.type}" if self.need.type else "")
@@ -107,7 +108,7 @@ class Grant(NamedTuple):
 
     @property
     def cores(self) -> IdSet:
-        return IdSet.from_mask(self.core_mask)
+        return _cores_of(self.core_mask)
 
     def to_dict(self) -> dict[str, Any]:
         """As `place` and `status` print it."""
@@ -125,6 +126,11 @@ class Reason(NamedTuple):
 
     code: str
     message: str
+
+
+# Most jobs repeat what others asked for and were given.
+_cores_of = lru_cache(maxsize=4096)(IdSet.from_mask)
+_described = lru_cache(maxsize=4096)(Need.describe)
 
 
 def encode_constraint(constraint: object) -> str | None:

@@ -26,7 +26,7 @@ def job_r(pool: Pool, job: Job) -> ResourceSet:
     """A shared GPU stands only under `scheduling`: Flux refuses one that is in the R_lite of two jobs."""
     grants, need = job.grants, job.request.need
     groups = tuple(
-        RankGroup(IdSet(ranks), IdSet.from_mask(cores), IdSet(gpus))
+        RankGroup(IdSet(ranks), *_as_ids(cores, gpus))
         for (cores, gpus), ranks in _ranks_by_holding(grants, with_gpus=not need.sessions).items()
     )
     ranks = IdSet(grant.rank for grant in grants) if pool.properties else IdSet()
@@ -78,6 +78,11 @@ def _ranks_by_holding(grants: Sequence[Grant], with_gpus: bool) -> dict[tuple[in
     for grant in grants:
         alike.setdefault((grant.core_mask, grant.gpus if with_gpus else ()), []).append(grant.rank)
     return alike
+
+
+@lru_cache(maxsize=4096)
+def _as_ids(cores: int, gpus: tuple[int, ...]) -> tuple[IdSet, IdSet]:
+    return IdSet.from_mask(cores), IdSet(gpus)
 
 
 @lru_cache(maxsize=4096)
