@@ -119,7 +119,7 @@ PARSERS = {
 
 def damaged(text, rng):
     for _ in range(rng.choice([1, 1, 2, 5])):
-        pattern = rng.choice([r"[0-9]+", r'"[^"]*"', r"\w+", r"\W", r".*\n", r"\{[^{}]*\}|\[[^\[\]]*\]"])
+        pattern = rng.choice([r"[0-9]+", r'"[^"]*"', r"\w+", r"\W", r"(?m)^.*\n", r"\{[^{}]*\}|\[[^\[\]]*\]"])
         spans = [match.span() for match in re.finditer(pattern, text)] or [(0, len(text))]
         (start, end), other = rng.choice(spans), text[slice(*rng.choice(spans))]
         repeated = text[start:end] * rng.choice([2, 2, 300])
