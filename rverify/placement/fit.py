@@ -36,6 +36,8 @@ def most_slots(state: State, need: Need, wanted: int) -> int:
     """How many times, up to `wanted`, the need fits on the node."""
     if not best_fit(state, need):
         return 0
+    if wanted == 1:
+        return 1
     limits = [wanted]
     if need.cores:
         limits.append(bit_count(state.free & need.core_mask) // need.cores)

@@ -82,7 +82,7 @@ class Request(NamedTuple):
         return cls(need, nodes, max_hca=max_hca_per_gpu)
 
     def describe(self) -> str:
-        text = _described(self.need)
+        text = self.need.describe()
         if self.least > 1:
             text += f" {'in' if self.spread else 'on'} each of {plural(self.least, 'slot' if self.spread else 'node')}"
         return text + (f" as type {self.need.type}" if self.need.type else "")
@@ -128,9 +128,7 @@ class Reason(NamedTuple):
     message: str
 
 
-# Most jobs repeat what others asked for and were given.
-_cores_of = lru_cache(maxsize=4096)(IdSet.from_mask)
-_described = lru_cache(maxsize=4096)(Need.describe)
+_cores_of = lru_cache(maxsize=4096)(IdSet.from_mask)  # most jobs get the cores that others had
 
 
 def encode_constraint(constraint: object) -> str | None:

@@ -26,10 +26,14 @@ _MOST_ANNOTATED = 500  # in one go; and only so many at the front are kept up to
 
 
 class Allocations:
-    def __init__(self, handle: Any, scheduler: Scheduler, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, handle: Any, scheduler: Scheduler, schedule: Callable[[], None], on_failure: Callable[[str], None]
+    ) -> None:
         self.expiration: float = 0  # the instance's
         self.constrained = False
-        self._handle, self._scheduler, self._on_failure = handle, scheduler, on_failure
+        self._handle, self._scheduler, self._schedule, self._on_failure = handle, scheduler, schedule, on_failure
+        self._commits_under_way = 0
+        self._arrivals = 0  # since the last pass
         self._open: dict[str, tuple[Any, JobID]] = {}
         self._told: dict[str, object] = {}
         self._untold: dict[str, None] = {}
@@ -50,6 +54,7 @@ class Allocations:
         flux_id = JobID(payload["id"])
         job_id = flux_id.f58plain
         self._open[job_id] = message, flux_id
+        self._arrivals += 1
         try:
             job = self.parse(job_id, payload["jobspec"])
             job.priority, job.user, job.submitted = payload["priority"], payload["userid"], payload["t_submit"]
@@ -61,6 +66,10 @@ class Allocations:
             self._close(job_id, _DENY, note=f"{reason.code}: {reason.message}")
         else:
             self._untold[job_id] = None
+
+    def is_gathering(self) -> bool:
+        """While the KVS is busy with a commit of ours, new jobs share the next pass and commit. No timer delays any."""
+        return self._commits_under_way > 0 and self._arrivals < BATCH
 
     def cancel(self, job_id: str) -> None:
         if job_id in self._scheduler.waiting:
@@ -82,6 +91,7 @@ class Allocations:
         """Returns whether more may be able to start."""
         scheduler = self._scheduler
         started = scheduler.schedule(time.time(), BATCH)
+        self._arrivals = 0
         records, answers = {}, []
         for job in started:
             if self.expiration and (job.end or inf) > self.expiration:
@@ -95,6 +105,7 @@ class Allocations:
             answers.append((message, {"id": int(flux_id), "type": _SUCCESS, "R": r, "annotations": annotations}))
         if records:  # R must be in the KVS before the job manager hears of it
             stored.commit(self._handle, records).then(self._committed, answers)
+            self._commits_under_way += 1
         return len(started) == BATCH
 
     def annotate(self) -> bool:
@@ -131,5 +142,8 @@ class Allocations:
         except OSError as error:
             self._on_failure(f"cannot store R: {error}")
             return
+        self._commits_under_way -= 1
+        if self._arrivals:  # before the answers, or their R would queue in the KVS behind these jobs' launches
+            self._schedule()
         for message, answer in answers:
             self._handle.respond(message, answer)

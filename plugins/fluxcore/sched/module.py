@@ -7,6 +7,7 @@ job's R on its own.
 from __future__ import annotations
 
 import errno
+import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,6 +31,7 @@ from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, grouped
 
 _TICK_SECONDS, _ANNOTATE_SECONDS = 2.0, 0.2
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, a burst of jobs has the collector walk the queue many times
 _Handler = Callable[[Any, Any], None]
 _handles: Callable[..., Callable[[_Handler], _Handler]] = request_handler
 
@@ -71,6 +73,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._saved_homes: dict[str, str] = {}
 
     def run(self) -> None:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         handle = self.handle
         for service in ("sched", "feasibility"):
             handle.service_register(service).get()
@@ -101,7 +104,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         )
         self._saved_homes = (stored.get(handle, stored.HOMES) or {}).get("homes", {})
         scheduler.homes.update(self._saved_homes)
-        self._allocations = Allocations(handle, scheduler, self._fail)
+        self._allocations = Allocations(handle, scheduler, self._schedule, self._fail)
         self._allocations.expiration, self._allocations.constrained = r.expiration, self._policies.config.constrained
         self._service = ControlService(handle, scheduler, self._allocations)
         self._mark_down()
@@ -225,7 +228,8 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
     @_handles("sched.alloc", prefix=False)
     def _alloc(self, message: Any) -> None:
         self._allocations.request(message)
-        self._schedule_soon()
+        if not self._allocations.is_gathering():
+            self._schedule_soon()
 
     @_handles("sched.free", prefix=False)
     def _free(self, message: Any) -> None:

@@ -20,13 +20,14 @@ from rverify.rspec.resource_set import RankGroup, ResourceSet
 from rverify.rspec.scheduling import KEY, GpuShare, JobShare, NodeShare, read_share
 
 _NOT_GRANTED = 1 << 30
+_Held = tuple[IdSet, tuple[int, ...]]  # cores and GPUs
 
 
 def job_r(pool: Pool, job: Job) -> ResourceSet:
     """A shared GPU stands only under `scheduling`: Flux refuses one that is in the R_lite of two jobs."""
     grants, need = job.grants, job.request.need
     groups = tuple(
-        RankGroup(IdSet(ranks), *_as_ids(cores, gpus))
+        RankGroup(IdSet(ranks), cores, IdSet(gpus))
         for (cores, gpus), ranks in _ranks_by_holding(grants, with_gpus=not need.sessions).items()
     )
     ranks = IdSet(grant.rank for grant in grants) if pool.properties else IdSet()
@@ -73,21 +74,16 @@ def summary(job: Job) -> str:
     )
 
 
-def _ranks_by_holding(grants: Sequence[Grant], with_gpus: bool) -> dict[tuple[int, tuple[int, ...]], list[int]]:
-    alike: dict[tuple[int, tuple[int, ...]], list[int]] = {}
+def _ranks_by_holding(grants: Sequence[Grant], with_gpus: bool) -> dict[_Held, list[int]]:
+    alike: dict[_Held, list[int]] = {}
     for grant in grants:
-        alike.setdefault((grant.core_mask, grant.gpus if with_gpus else ()), []).append(grant.rank)
+        alike.setdefault((grant.cores, grant.gpus if with_gpus else ()), []).append(grant.rank)
     return alike
 
 
 @lru_cache(maxsize=4096)
-def _as_ids(cores: int, gpus: tuple[int, ...]) -> tuple[IdSet, IdSet]:
-    return IdSet.from_mask(cores), IdSet(gpus)
-
-
-@lru_cache(maxsize=4096)
-def _cores_and_gpus(cores: int, gpus: tuple[int, ...]) -> str:
-    return _named("core", list(IdSet.from_mask(cores))) + (f",{_named('gpu', gpus)}" if gpus else "")
+def _cores_and_gpus(cores: IdSet, gpus: tuple[int, ...]) -> str:
+    return _named("core", list(cores)) + (f",{_named('gpu', gpus)}" if gpus else "")
 
 
 def _named(noun: str, ids: Sequence[int]) -> str:
