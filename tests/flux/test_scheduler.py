@@ -226,3 +226,17 @@ def test_like_nodes_send_one_topology(start):
     flux = start("two-socket", brokers=3)
     assert len(flux.flux("kvs", "ls", "-1", "rverify.topologies").split()) == 1
     assert len(flux.started(flux.submit("-N3", "-n3", "-g1", MOCK))) == 3
+
+
+@pytest.mark.parametrize("count", [63, 333])
+def test_a_burst_starts_in_order_to_its_last_job(start, count):
+    flux = start("l3-scrambled", nodes=42)
+    flux.flux("queue", "stop", "--all")
+    jobs = flux.submit(f"--cc=1-{count}", "--env=-*", "-c8", "-g1")
+    flux.flux("queue", "start", "--all")
+    flux.wait_until(lambda: json.loads(flux.flux("job", "stats"))["job_states"]["run"] == count)
+    listed = flux.flux("jobs", "-c0", "--sort=id", "-no", "{t_run} {sched.resource_summary}").splitlines()
+    times, places = zip(*(line.split() for line in listed))
+    assert list(times) == sorted(times, key=float)
+    assert len(set(places)) == sum(flux.sessions()) == count
+    assert all(flux.r(job)["execution"]["nslots"] == 1 for job in (jobs[0], jobs[-1]))

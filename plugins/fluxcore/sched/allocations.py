@@ -18,11 +18,13 @@ from rverify.placement.reasons import why_never
 from rverify.placement.request import Reason
 from rverify.placement.scheduler import Scheduler
 from rverify.plugins.fluxcore import stored
+from rverify.plugins.fluxcore.sched.pacing import BURST, Pacer
 from rverify.plugins.fluxcore.sched.records import job_r, summary
 
 _SUCCESS, _ANNOTATE, _DENY, _CANCEL = range(4)
-BATCH = 64  # jobs for each KVS commit, and between looks at other messages
+_BATCH = 2 * BURST  # the most jobs in one KVS commit, and between looks at other messages
 _MOST_ANNOTATED = 500  # in one go; and only so many at the front are kept up to date
+_Answer = tuple[Any, dict[str, Any]]  # the request, and the payload for it
 
 
 class Allocations:
@@ -32,8 +34,7 @@ class Allocations:
         self.expiration: float = 0  # the instance's
         self.constrained = False
         self._handle, self._scheduler, self._schedule, self._on_failure = handle, scheduler, schedule, on_failure
-        self._commits_under_way = 0
-        self._arrivals = 0  # since the last pass
+        self._pacer: Pacer[_Answer] = Pacer()
         self._open: dict[str, tuple[Any, JobID]] = {}
         self._told: dict[str, object] = {}
         self._untold: dict[str, None] = {}
@@ -49,12 +50,12 @@ class Allocations:
     def infeasible(self, jobspec: Any) -> Reason | None:
         return why_never(self._scheduler.pool, self.parse("", jobspec).request)
 
-    def request(self, message: Any) -> None:
+    def request(self, message: Any) -> bool:
+        """Returns whether a pass is due."""
         payload = message.payload
         flux_id = JobID(payload["id"])
         job_id = flux_id.f58plain
         self._open[job_id] = message, flux_id
-        self._arrivals += 1
         try:
             job = self.parse(job_id, payload["jobspec"])
             job.priority, job.user, job.submitted = payload["priority"], payload["userid"], payload["t_submit"]
@@ -66,10 +67,7 @@ class Allocations:
             self._close(job_id, _DENY, note=f"{reason.code}: {reason.message}")
         else:
             self._untold[job_id] = None
-
-    def is_gathering(self) -> bool:
-        """While the KVS is busy with a commit of ours, new jobs share the next pass and commit. No timer delays any."""
-        return self._commits_under_way > 0 and self._arrivals < BATCH
+        return self._pacer.arrived()
 
     def cancel(self, job_id: str) -> None:
         if job_id in self._scheduler.waiting:
@@ -90,8 +88,7 @@ class Allocations:
     def start_some(self) -> bool:
         """Returns whether more may be able to start."""
         scheduler = self._scheduler
-        started = scheduler.schedule(time.time(), BATCH)
-        self._arrivals = 0
+        started = scheduler.schedule(time.time(), _BATCH)
         records, answers = {}, []
         for job in started:
             if self.expiration and (job.end or inf) > self.expiration:
@@ -105,8 +102,8 @@ class Allocations:
             answers.append((message, {"id": int(flux_id), "type": _SUCCESS, "R": r, "annotations": annotations}))
         if records:  # R must be in the KVS before the job manager hears of it
             stored.commit(self._handle, records).then(self._committed, answers)
-            self._commits_under_way += 1
-        return len(started) == BATCH
+        self._pacer.passed(len(started))
+        return len(started) == _BATCH
 
     def annotate(self) -> bool:
         """Tell `flux jobs` why jobs wait. Returns whether some have not been told yet."""
@@ -136,14 +133,14 @@ class Allocations:
         self._untold.pop(job_id, None)
         self._handle.respond(message, {"id": int(flux_id), "type": kind, **details})
 
-    def _committed(self, future: Any, answers: list[tuple[Any, dict[str, Any]]]) -> None:
+    def _committed(self, future: Any, answers: list[_Answer]) -> None:
         try:
             future.get()
         except OSError as error:
             self._on_failure(f"cannot store R: {error}")
             return
-        self._commits_under_way -= 1
-        if self._arrivals:  # before the answers, or their R would queue in the KVS behind these jobs' launches
+        due = self._pacer.committed(answers, time.monotonic())
+        if self._pacer.arrivals:  # first, so that their R does not queue in the KVS behind these launches
             self._schedule()
-        for message, answer in answers:
+        for message, answer in due:
             self._handle.respond(message, answer)

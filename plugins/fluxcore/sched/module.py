@@ -227,8 +227,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
 
     @_handles("sched.alloc", prefix=False)
     def _alloc(self, message: Any) -> None:
-        self._allocations.request(message)
-        if not self._allocations.is_gathering():
+        if self._allocations.request(message):
             self._schedule_soon()
 
     @_handles("sched.free", prefix=False)
