@@ -7,27 +7,43 @@ import json
 import statistics
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from benchmarks.measure import FIXTURES, NODE, PEERS, Row, at_least, at_most, in_turns, print_goals
+from benchmarks.measure import FIXTURES, NODE, PEERS, Row, at_least, at_most, duration, in_turns, print_goals
 from rverify import FluxInstance
 
 _NODES, _JOBS = 1000, 1500
+_OURS, _NO_OP = "sched-rverify", "a scheduler that decides nothing"
 _SIMPLE = [f"--conf=modules.alternatives.{service}=sched-simple" for service in ("sched", "feasibility")]
 _OPTIONS = {
-    "sched-rverify": [],
+    _OURS: [],
     "Fluxion": [],
     "TreePool": [*_SIMPLE, "--conf=fake-resources.amend-r=flux.resource.TreePool:amend"],
-    "a scheduler that decides nothing": _SIMPLE,
+    _NO_OP: _SIMPLE,
 }
-_GOALS = {"Fluxion": 1.1, "TreePool": 3, "a scheduler that decides nothing": 0.85}
+_GOALS = {"Fluxion": 1.1, "TreePool": 3, _NO_OP: 0.85}
 # Runs differ by a fifth either way, so the two that are close get the most.
-_RUNS = {"sched-rverify": 9, "a scheduler that decides nothing": 9, "Fluxion": 3, "TreePool": 1}
+_RUNS = {_OURS: 9, _NO_OP: 9, "Fluxion": 3, "TreePool": 1}
 _START_QUEUE = """
 import flux, time
 handle = flux.Flux()
 print(time.time())
 handle.rpc("job-manager.queue-start", {"start": True, "all": True}).get()
 """
+_LAUNCH_TIMES = f"""
+import flux.job, itertools
+journal = flux.job.JournalConsumer(flux.Flux(), full=True).start()
+launches = (event.timestamp for event in iter(journal.poll, None) if event.name == "start")
+print(*itertools.islice(launches, {_JOBS}))
+"""
+
+
+class Burst(NamedTuple):
+    """Seconds from the start of the queue."""
+
+    last_allocation: float
+    first_launch: float
+    last_launch: float
 
 
 def run() -> None:
@@ -37,15 +53,15 @@ def run() -> None:
         print_goals([*_throughput(), *_latency()])
 
 
-def jobs_per_second(scheduler: str) -> float | None:
-    """Jobs are queued while the queue is stopped, and timed from its start to the last allocation."""
-    with FluxInstance(NODE, nodes=_NODES, plugins=scheduler == "sched-rverify", options=_OPTIONS[scheduler]) as flux:
+def burst(scheduler: str) -> Burst | None:
+    """Jobs are queued while the queue is stopped. None if the scheduler is not installed."""
+    with FluxInstance(NODE, nodes=_NODES, plugins=scheduler == _OURS, options=_OPTIONS[scheduler]) as flux:
         if scheduler == "Fluxion" and "fluxion" not in flux.out("flux", "module", "list"):
             return None
         flux.run("flux", "queue", "stop", "--all")
         mock = "--setattr=system.exec.test.run_duration=3600s"
         flux.run("flux", "submit", f"--cc=1-{_JOBS}", "--flags=novalidate", "--env=-*", "-c8", "-g1", mock, "true")
-        if "nothing" in scheduler:
+        if scheduler == _NO_OP:
             flux.run("flux", "module", "remove", "sched-simple")
             flux.run("flux", "module", "load", PEERS / "sched-noop.py")
         time.sleep(2)
@@ -55,19 +71,28 @@ def jobs_per_second(scheduler: str) -> float | None:
         last = max(map(float, flux.out("flux", "jobs", "-c0", "-no", "{t_run}").split()))
         if scheduler == "TreePool":
             assert "TreePool" in flux.out("flux", "job", "info", flux.out("flux", "job", "last"), "R")
-        return _JOBS / (last - began)
+        launches = [float(word) - began for word in flux.out("flux", "python", "-c", _LAUNCH_TIMES).split()]
+        return Burst(last - began, min(launches), max(launches))
 
 
 def _throughput() -> Iterator[Row]:
     turns = [name for turn in range(max(_RUNS.values())) for name, runs in _RUNS.items() if turn < runs]
-    measured = [(name, jobs_per_second(name) or 0) for name in turns]
-    rates = {name: statistics.median(rate for each, rate in measured if each == name) for name in _RUNS}
+    measured: dict[str, list[Burst]] = {}
+    for name in turns:
+        if times := burst(name):
+            measured.setdefault(name, []).append(times)
+    medians = {name: Burst(*map(statistics.median, zip(*runs))) for name, runs in measured.items()}
+    rates = {name: _JOBS / times.last_allocation for name, times in medians.items()}
     for peer, goal in _GOALS.items():
-        what, ours = f"Jobs a second at {_NODES:,} nodes, against {peer}", rates["sched-rverify"]
-        if rates[peer]:
+        what, ours = f"Jobs a second at {_NODES:,} nodes, against {peer}", rates[_OURS]
+        if peer in rates:
             yield at_least(what, f"{ours:.0f}", f"{rates[peer]:.0f}", ours / rates[peer], goal)
         else:
             yield (what, f"{ours:.0f}", "not installed", "", "")
+    for which in ("first", "last"):
+        ours, no_op = (getattr(medians[name], f"{which}_launch") for name in (_OURS, _NO_OP))
+        what = f"Time to the {which} launch, against {_NO_OP}"
+        yield (what, duration(ours), duration(no_op), f"{ours / no_op:.2f}", "none")
 
 
 def _latency() -> Iterator[Row]:
