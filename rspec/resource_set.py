@@ -231,7 +231,7 @@ class _Reader:
         try:
             if 0 <= float(value) < 1e18:
                 return value if type(value) is int else float(value)
-        except (TypeError, ValueError):
+        except (OverflowError, TypeError, ValueError):
             pass
         raise self._error(f"{path[-1]} must be a number that is not negative, not {quoted(value)}", path)
 

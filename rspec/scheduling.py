@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
+from rverify.base.text import quoted
 
 VERSION = 1
 KEY = "rverify"
@@ -94,13 +95,23 @@ def _read_nodes(hosts: Mapping[str, list[Any]], nodelist: Iterable[str]) -> Iter
     remaining = {host: iter(entries) for host, entries in hosts.items()}
     for host in nodelist:
         entry: Any = next(remaining[host], {}) if host in remaining else {}
-        resources = {name: int(amount) for name, amount in entry.get("resources", {}).items()}
+        resources = {name: _whole(amount, name) for name, amount in entry.get("resources", {}).items()}
         yield NodeShare(host, tuple(map(_read_gpu, entry.get("gpus", ()))), resources)
 
 
 def _read_gpu(entry: Mapping[str, Any]) -> GpuShare:
-    counts = {name: int(entry[name]) for name in ("sessions", "max_sessions", "memory") if name in entry}
-    return GpuShare(int(entry["id"]), nics=tuple(entry.get("nics", ())), variable=entry.get("variable"), **counts)
+    counts = {name: _whole(entry[name], name) for name in ("sessions", "max_sessions", "memory") if name in entry}
+    gpu_id = _whole(entry["id"], "id")
+    return GpuShare(gpu_id, nics=tuple(entry.get("nics", ())), variable=entry.get("variable"), **counts)
+
+
+def _whole(value: Any, name: str) -> int:
+    try:
+        if float(value).is_integer() and int(value) >= 0:
+            return int(value)
+    except (OverflowError, TypeError, ValueError):
+        pass
+    raise InputError(f"{quoted(name)} must be a whole number that is not negative, not {quoted(value)}", source=_SOURCE)
 
 
 def _without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ def test_sets_on_different_hosts_do_not_combine():
         (r_dict(("0", "0-70000")), "core: .* 65535"),
         (r_dict(("0", "0"), starttime=9, expiration=5), "before starttime"),
         (r_dict(("0", "0"), starttime="soon"), "starttime must be a number"),
+        (r_dict(("0", "0"), starttime=10**400), "starttime must be a number"),
         (r_dict(("0", "0"), properties={"a|b": "0"}), "property"),
         ({"version": 1, "execution": {"R_lite": [{"rank": "0", "children": {"gpus": "0"}}]}}, "unknown key 'gpus'"),
         ({"version": 1, "resources": [], "tasks": []}, "jobspec"),
@@ -67,6 +68,25 @@ def test_sets_on_different_hosts_do_not_combine():
 def test_bad_r_names_its_cause(data, cause):
     with pytest.raises(InputError, match=cause):
         ResourceSet.from_dict(data)
+
+
+def with_share(gpu=(), **resources):
+    node = {"gpus": [{"id": 1, "sessions": 1, **dict(gpu)}], "resources": resources}
+    scheduling = {"rverify": {"version": 1, "hosts": {"n0": [node]}}}
+    return ResourceSet.from_dict({**ResourceSet.of_node("n0", "0").to_dict(), "scheduling": scheduling})
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan"), "9" * 400, -1, 0.5, None])
+@pytest.mark.parametrize("key", ["id", "sessions", "max_sessions", "memory", "scratch"])
+def test_a_share_holds_only_whole_numbers(key, value):
+    r = with_share(scratch=value) if key == "scratch" else with_share({key: value})
+    with pytest.raises(InputError, match=f"'{key}' must be a whole number"):
+        r.with_shared_gpus()
+
+
+@pytest.mark.parametrize("two", [2, 2.0, "2"])
+def test_a_share_that_another_tool_rewrote_reads_the_same(two):
+    assert with_share({"id": two}, scratch=2**70 + 1).with_shared_gpus().holding(0).gpus == IdSet([2])
 
 
 @pytest.mark.parametrize(
