@@ -67,7 +67,7 @@ class JobShare(NamedTuple):
     def from_dict(cls, record: Any, nodelist: Iterable[str]) -> JobShare:
         """Read the value of `R.scheduling.rverify`, giving one `NodeShare` for each host in `nodelist`."""
         try:
-            if record["version"] > VERSION:
+            if _whole(record["version"], "version") > VERSION:
                 raise InputError(
                     f"version {record['version']} is newer than this rverify reads ({VERSION}); upgrade rverify",
                     source=_SOURCE,

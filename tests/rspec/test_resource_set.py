@@ -70,9 +70,9 @@ def test_bad_r_names_its_cause(data, cause):
         ResourceSet.from_dict(data)
 
 
-def with_share(gpu=(), **resources):
+def with_share(gpu=(), version=1, **resources):
     node = {"gpus": [{"id": 1, "sessions": 1, **dict(gpu)}], "resources": resources}
-    scheduling = {"rverify": {"version": 1, "hosts": {"n0": [node]}}}
+    scheduling = {"rverify": {"version": version, "hosts": {"n0": [node]}}}
     return ResourceSet.from_dict({**ResourceSet.of_node("n0", "0").to_dict(), "scheduling": scheduling})
 
 
@@ -84,9 +84,10 @@ def test_a_share_holds_only_whole_numbers(key, value):
         r.with_shared_gpus()
 
 
-@pytest.mark.parametrize("two", [2, 2.0, "2"])
-def test_a_share_that_another_tool_rewrote_reads_the_same(two):
-    assert with_share({"id": two}, scratch=2**70 + 1).with_shared_gpus().holding(0).gpus == IdSet([2])
+@pytest.mark.parametrize("spell", [int, float, str])
+def test_a_share_that_another_tool_rewrote_reads_the_same(spell):
+    r = with_share({"id": spell(2)}, version=spell(1), scratch=spell(2**70))
+    assert r.with_shared_gpus().holding(0).gpus == IdSet([2])
 
 
 @pytest.mark.parametrize(
