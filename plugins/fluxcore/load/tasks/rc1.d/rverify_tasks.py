@@ -31,3 +31,10 @@ def restrict(context: Any) -> None:
 @task("rverify-verify", after=["resource"], before=["job-manager", "sched-fluxion-resource"], needs=["resource"])
 def verify(context: Any) -> None:
     _startup(context).verify()
+
+
+def setup(context: Any) -> None:
+    """modprobe refuses a name that it does not know, and Fluxion is optional."""
+    for ours in (restrict, verify):
+        ours.before = list(filter(context.modprobe.has_task, ours.before))
+        ours.after = list(filter(context.modprobe.has_task, ours.after))
