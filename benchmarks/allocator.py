@@ -20,10 +20,10 @@ from benchmarks.measure import (
     print_goals,
 )
 from rverify import FluxInstance, Policy, load_topology
-from rverify.placement.pool import Pool, nodes_of
-from rverify.placement.queue import Job
-from rverify.placement.request import Request
-from rverify.placement.scheduler import Scheduler
+from rverify.placement.allocate.pool import Pool, nodes_of
+from rverify.placement.model.request import Request
+from rverify.placement.schedule.queue import Job
+from rverify.placement.schedule.scheduler import Scheduler
 
 _REPEATS = 200
 _JOB = Request.of(cores=8, gpus=1)

@@ -15,7 +15,7 @@ def check_current_job(env: Mapping[str, str] | None = None, topology: Topology |
     env = os.environ if env is None else env
     # Flux takes Slurm's variables out of its jobs, so if they are here, Slurm is the nearer.
     if "FLUX_URI" in env and "SLURM_JOB_ID" not in env:
-        from rverify.plugins.fluxcore.job_chain import check_flux_job
+        from rverify.plugins.fluxcore.client.job_chain import check_flux_job
 
         return check_flux_job(env, topology)
     if "SLURM_JOB_ID" in env:

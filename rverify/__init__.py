@@ -14,18 +14,18 @@ if TYPE_CHECKING:
     from rverify.binding.environment import job_environment as job_environment
     from rverify.control import Control as Control
     from rverify.control import connect as connect
+    from rverify.formats.job_list import load_jobs as load_jobs
+    from rverify.formats.job_list import parse_jobs as parse_jobs
+    from rverify.formats.policy_file import load_policy as load_policy
+    from rverify.formats.policy_file import parse_policy as parse_policy
     from rverify.harness.flux_instance import FluxInstance as FluxInstance
     from rverify.harness.nest import nest as nest
     from rverify.harness.scenario import load_scenario as load_scenario
     from rverify.harness.scenario import parse_scenario as parse_scenario
     from rverify.harness.slurm_cluster import SlurmCluster as SlurmCluster
-    from rverify.placement.job_list import load_jobs as load_jobs
-    from rverify.placement.job_list import parse_jobs as parse_jobs
-    from rverify.placement.policy import Policy as Policy
-    from rverify.placement.policy_file import load_policy as load_policy
-    from rverify.placement.policy_file import parse_policy as parse_policy
-    from rverify.placement.simulator import Placement as Placement
-    from rverify.placement.simulator import place as place
+    from rverify.placement.model.policy import Policy as Policy
+    from rverify.placement.simulate.simulator import Placement as Placement
+    from rverify.placement.simulate.simulator import place as place
     from rverify.plugins.current_job import check_current_job as check_current_job
     from rverify.rspec.hostlist import Hostlist as Hostlist
     from rverify.rspec.idset import IdSet as IdSet
@@ -54,10 +54,10 @@ _EXPORTS = {
     "harness.nest": "nest",
     "harness.scenario": "load_scenario parse_scenario",
     "harness.slurm_cluster": "SlurmCluster",
-    "placement.job_list": "load_jobs parse_jobs",
-    "placement.policy": "Policy",
-    "placement.policy_file": "load_policy parse_policy",
-    "placement.simulator": "Placement place",
+    "formats.job_list": "load_jobs parse_jobs",
+    "placement.model.policy": "Policy",
+    "formats.policy_file": "load_policy parse_policy",
+    "placement.simulate.simulator": "Placement place",
     "plugins.current_job": "check_current_job",
     "rspec.hostlist": "Hostlist",
     "rspec.idset": "IdSet",

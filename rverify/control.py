@@ -20,8 +20,8 @@ from typing import Any, Protocol
 from rverify.base.files import FilePath
 from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
 from rverify.local.service import LocalService
-from rverify.placement.policy import parse_ids
-from rverify.plugins.fluxcore.client import FluxService
+from rverify.placement.model.policy import parse_ids
+from rverify.plugins.fluxcore.client.service import FluxService
 from rverify.topology.model import Topology
 
 Reply = dict[str, Any]
@@ -73,7 +73,7 @@ class Control:
 
     def set(self, settings: Mapping[str, Any], *, reset: bool = False) -> Reply:
         """Lay settings, written as a policy, over the configured one. `reset` first drops all earlier settings."""
-        from rverify.placement.policy_file import parse_policy
+        from rverify.formats.policy_file import parse_policy
 
         valid = {
             key: value for key, value in parse_policy(dict(settings), "the settings").data.items() if key != "version"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import rverify
 from rverify.base.documents import parse_document
-from rverify.cli.svg import draw_node
+from rverify.cli.render.svg import draw_node
 from rverify.plugins.slurm.conf import SlurmConf
 from rverify.plugins.slurm.job_records import parse_job_records
 from rverify.plugins.slurm.lint import lint

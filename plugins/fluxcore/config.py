@@ -72,7 +72,7 @@ def validated_policy(config: Config) -> dict[str, Any] | None:
 
 
 if __name__ == "__main__":
-    from rverify.placement.policy_file import load_policy, parse_policy
+    from rverify.formats.policy_file import load_policy, parse_policy
 
     source = json.load(sys.stdin)
     try:

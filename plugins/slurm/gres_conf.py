@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.text import named_ids
-from rverify.placement.nodes import Kind, Node, Slot
-from rverify.placement.policy import Policy
-from rverify.placement.pool import Pool
+from rverify.placement.allocate.nodes import Kind, Node, Slot
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf import ID_COMMENT
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology

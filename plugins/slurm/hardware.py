@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rverify.base.text import named_ids, plural
-from rverify.placement.policy import Policy
+from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.gres_conf import in_preference_order, kind_of
 from rverify.plugins.slurm.traps import NodeConfig
 from rverify.rspec.idset import IdSet

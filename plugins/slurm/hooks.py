@@ -90,7 +90,7 @@ def _max_hca(settings: Mapping[str, Any]) -> MaxHca:
     """The flag, else the policy, else `closest`: exporting the closest NICs is what the TaskProlog is for."""
     data: Mapping[str, Any] = {}
     if settings.get("policy"):
-        from rverify.placement.policy_file import load_policy
+        from rverify.formats.policy_file import load_policy
 
         data = load_policy(settings["policy"]).data
     return parse_max_hca(settings.get("max_hca_per_gpu") or data.get("max_hca_per_gpu", "closest"))

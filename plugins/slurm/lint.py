@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from rverify.base.text import shortened
-from rverify.placement.policy import Policy
+from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf import SlurmConf
 from rverify.plugins.slurm.hardware import against_hardware, against_policy
 from rverify.plugins.slurm.traps import NodeConfig, find_traps

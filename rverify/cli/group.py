@@ -30,7 +30,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(import_module(f"rverify.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command")
+        command: click.Command = getattr(
+            import_module(f"rverify.cli.commands.{_MODULES[cmd_name]}"), f"{cmd_name}_command"
+        )
         return command
 
     def resolve_command(

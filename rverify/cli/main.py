@@ -39,7 +39,7 @@ def main() -> None:
 
 def _load(words: list[str]) -> Callable[[], int | None]:
     if words[:1] == ["check"]:
-        from rverify.cli.checking import plain_options, run_check
+        from rverify.cli.commands.checking import plain_options, run_check
 
         if (options := plain_options(words[1:])) is not None:
             return partial(run_check, **options)

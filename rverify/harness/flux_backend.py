@@ -10,8 +10,8 @@ from rverify.binding import runtimes
 from rverify.harness.flux_instance import FluxInstance
 from rverify.harness.observed import Observed, on_nodes
 from rverify.harness.scenario import Scenario, Wanted
-from rverify.plugins.fluxcore.client import Bridge
-from rverify.plugins.fluxcore.start import exists_here
+from rverify.plugins.fluxcore.client.service import Bridge
+from rverify.plugins.fluxcore.install.start import exists_here
 from rverify.rspec.resource_set import ResourceSet
 from rverify.topology.model import Topology
 from rverify.topology.reader import load_topology, parse_topology

@@ -14,9 +14,9 @@ from rverify.base.errors import UnavailableError
 from rverify.base.files import FilePath, source_name
 from rverify.binding.runtimes import MASK_VARIABLES
 from rverify.harness.sandbox import Sandbox
-from rverify.placement.policy import Policy
-from rverify.plugins.fluxcore.loading import require_supported_flux
-from rverify.plugins.fluxcore.start import Launch, start_command
+from rverify.placement.model.policy import Policy
+from rverify.plugins.fluxcore.install.loading import require_supported_flux
+from rverify.plugins.fluxcore.install.start import Launch, start_command
 from rverify.topology.reader import read_xml
 
 _ALL_LOCAL = {"FLUX_IPADDR_INTERFACE": "lo", "FLUX_URI_RESOLVE_LOCAL": "1"}  # only loopback, and never ssh

@@ -10,11 +10,11 @@ from rverify.base.errors import InputError
 from rverify.binding.environment import job_environment
 from rverify.harness.observed import Observed, OnNode
 from rverify.harness.scenario import Scenario, Wanted
-from rverify.placement.nodes import Inherited, Node
-from rverify.placement.policy import Policy
-from rverify.placement.pool import Pool
-from rverify.placement.reasons import why_not_now
-from rverify.placement.request import ANY, Grant, Request
+from rverify.placement.allocate.nodes import Inherited, Node
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.allocate.reasons import why_not_now
+from rverify.placement.model.policy import Policy
+from rverify.placement.model.request import ANY, Grant, Request
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding
 from rverify.topology.model import Topology

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rverify.base.documents import Document, load_document
 from rverify.base.errors import InputError
 from rverify.base.files import FilePath
-from rverify.placement.policy import Policy, parse_ids
+from rverify.placement.model.policy import Policy, parse_ids
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 

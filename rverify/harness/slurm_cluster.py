@@ -21,7 +21,7 @@ from typing import Any
 from rverify.base.errors import UnavailableError
 from rverify.base.files import FilePath
 from rverify.harness.sandbox import Sandbox
-from rverify.placement.policy import Policy
+from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.gres_conf import gres_conf, kind_of
 from rverify.plugins.slurm.install import HookSettings, hook_files
 from rverify.topology.reader import load_topology

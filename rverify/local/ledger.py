@@ -22,12 +22,12 @@ from rverify.base.files import write_atomic
 from rverify.local.directory import create_private, require_protected, trusted_owner, user_name
 from rverify.local.event_log import EventLog, LogPosition
 from rverify.local.leases import Leases, boot_id
-from rverify.placement.controls import Controls
-from rverify.placement.policy import Policy
-from rverify.placement.pool import nodes_of
-from rverify.placement.queue import Job
-from rverify.placement.request import Grant, Request
-from rverify.placement.scheduler import Event, Scheduler
+from rverify.placement.allocate.pool import nodes_of
+from rverify.placement.model.controls import Controls
+from rverify.placement.model.policy import Policy
+from rverify.placement.model.request import Grant, Request
+from rverify.placement.schedule.queue import Job
+from rverify.placement.schedule.scheduler import Event, Scheduler
 from rverify.topology.model import Topology
 
 VERSION = 1

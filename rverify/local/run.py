@@ -10,14 +10,14 @@ from rverify.base.errors import InputError, RverifyError
 from rverify.local.leases import Lease
 from rverify.local.ledger import Ledger, Transaction
 from rverify.local.supervisor import Exit, find_command, supervise
-from rverify.placement.commands import Operator
-from rverify.placement.explain import Explainer
-from rverify.placement.launch import grant_environment
-from rverify.placement.policy import Policy
-from rverify.placement.pool import nodes_of
-from rverify.placement.queue import Job
-from rverify.placement.reasons import unmatched_rules
-from rverify.placement.request import Reason
+from rverify.placement.allocate.launch import grant_environment
+from rverify.placement.allocate.pool import nodes_of
+from rverify.placement.allocate.reasons import unmatched_rules
+from rverify.placement.model.policy import Policy
+from rverify.placement.model.request import Reason
+from rverify.placement.report.explain import Explainer
+from rverify.placement.schedule.commands import Operator
+from rverify.placement.schedule.queue import Job
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 

@@ -10,8 +10,8 @@ from typing import Any
 from rverify.base.errors import InputError
 from rverify.local.event_log import LogPosition
 from rverify.local.ledger import Ledger
-from rverify.placement.commands import Operator
-from rverify.placement.status import answer
+from rverify.placement.report.status import answer
+from rverify.placement.schedule.commands import Operator
 
 _POLL_SECONDS = 0.1
 

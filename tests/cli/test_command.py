@@ -10,8 +10,8 @@ import pytest
 from support import ROOT, RVERIFY, rverify, write, xml
 
 import rverify as package
-from rverify.cli.check import check_command
-from rverify.cli.checking import plain_options
+from rverify.cli.commands.check import check_command
+from rverify.cli.commands.checking import plain_options
 from rverify.cli.group import cli
 
 

@@ -6,11 +6,11 @@ import pytest
 from support import FIXTURES, limits, node, rverify
 
 from rverify import Hostlist, IdSet, InputError, ResourceSet, UnavailableError, parse_policy
-from rverify.placement.jobspecs import job_from_jobspec
-from rverify.placement.pool import Pool
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.model.jobspecs import job_from_jobspec
+from rverify.plugins.fluxcore.broker.nesting import Nesting
 from rverify.plugins.fluxcore.config import read_config, validated_policy
-from rverify.plugins.fluxcore.loading import plugin_environment, require_supported_version, without_plugins
-from rverify.plugins.fluxcore.nesting import Nesting
+from rverify.plugins.fluxcore.install.loading import plugin_environment, require_supported_version, without_plugins
 from rverify.plugins.fluxcore.sched.records import job_r, running_job
 
 

@@ -8,13 +8,13 @@ import pytest
 from support import node
 
 from rverify import IdSet, parse_policy
-from rverify.placement.explain import Explainer, finish_due
-from rverify.placement.nodes import Node
-from rverify.placement.pool import Pool
-from rverify.placement.queue import Job
-from rverify.placement.reasons import node_classes, why_never, why_not_now
-from rverify.placement.request import Request
-from rverify.placement.scheduler import Scheduler
+from rverify.placement.allocate.nodes import Node
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.allocate.reasons import node_classes, why_never, why_not_now
+from rverify.placement.model.request import Request
+from rverify.placement.report.explain import Explainer, finish_due
+from rverify.placement.schedule.queue import Job
+from rverify.placement.schedule.scheduler import Scheduler
 
 GIB = 1 << 30
 MACHINES = [node(name) for name in ("two-cpu", "mixed-vendor", "interleaved")]

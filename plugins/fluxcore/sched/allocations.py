@@ -11,12 +11,12 @@ from typing import Any
 from flux.job import JobID
 
 from rverify.base.errors import InputError
-from rverify.placement.explain import Explainer
-from rverify.placement.jobspecs import job_from_jobspec
-from rverify.placement.queue import Job
-from rverify.placement.reasons import why_never
-from rverify.placement.request import Reason
-from rverify.placement.scheduler import Scheduler
+from rverify.placement.allocate.reasons import why_never
+from rverify.placement.model.jobspecs import job_from_jobspec
+from rverify.placement.model.request import Reason
+from rverify.placement.report.explain import Explainer
+from rverify.placement.schedule.queue import Job
+from rverify.placement.schedule.scheduler import Scheduler
 from rverify.plugins.fluxcore import stored
 from rverify.plugins.fluxcore.sched.pacing import BURST, Pacer
 from rverify.plugins.fluxcore.sched.records import job_r, summary

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rverify.base.errors import RverifyError
-from rverify.placement.nodes import Inherited, Node
+from rverify.placement.allocate.nodes import Inherited, Node
 from rverify.plugins.fluxcore import stored
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import ResourceSet

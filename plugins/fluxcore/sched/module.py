@@ -17,9 +17,9 @@ from flux.constants import FLUX_RPC_STREAMING
 from flux.job import JobID, job_raise_async
 
 from rverify.base.errors import InputError, RverifyError
-from rverify.placement.controls import Controls
-from rverify.placement.reasons import unmatched_rules
-from rverify.placement.scheduler import Scheduler
+from rverify.placement.allocate.reasons import unmatched_rules
+from rverify.placement.model.controls import Controls
+from rverify.placement.schedule.scheduler import Scheduler
 from rverify.plugins.fluxcore import stored
 from rverify.plugins.fluxcore.rpc import look_up
 from rverify.plugins.fluxcore.sched.allocations import Allocations

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from rverify.placement.policy import Policy
+from rverify.placement.model.policy import Policy
 from rverify.plugins.fluxcore.config import read_config, validated_policy
 
 

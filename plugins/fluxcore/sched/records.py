@@ -9,11 +9,11 @@ from functools import lru_cache
 from typing import Any
 
 from rverify.base.errors import InputError
-from rverify.placement.jobspecs import job_from_jobspec
-from rverify.placement.launch import granted_slots, selector_of
-from rverify.placement.pool import Pool
-from rverify.placement.queue import Job
-from rverify.placement.request import Grant, Need, Request
+from rverify.placement.allocate.launch import granted_slots, selector_of
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.model.jobspecs import job_from_jobspec
+from rverify.placement.model.request import Grant, Need, Request
+from rverify.placement.schedule.queue import Job
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import RankGroup, ResourceSet

@@ -15,10 +15,10 @@ from flux.job import JobID
 
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
-from rverify.placement.commands import Operator
-from rverify.placement.controls import Controls
-from rverify.placement.scheduler import Event, Scheduler
-from rverify.placement.status import answer
+from rverify.placement.model.controls import Controls
+from rverify.placement.report.status import answer
+from rverify.placement.schedule.commands import Operator
+from rverify.placement.schedule.scheduler import Event, Scheduler
 from rverify.plugins.fluxcore import stored
 from rverify.plugins.fluxcore.sched.allocations import Allocations
 

@@ -22,7 +22,7 @@ _SHELL_PATH = "FLUX_SHELL_RC_PATH"
 
 def _submission() -> Any:
     runpy.run_path(os.path.join(os.path.dirname(__file__), "..", "bootstrap.py"))
-    from rverify.plugins.fluxcore import submission
+    from rverify.plugins.fluxcore.client import submission
 
     return submission
 

@@ -10,7 +10,7 @@ from flux.modprobe import task
 def _startup(context: Any) -> Any:
     if context.get("rverify") is None:
         runpy.run_path(os.path.join(os.path.dirname(__file__), "..", "..", "bootstrap.py"))
-        from rverify.plugins.fluxcore.startup import Startup
+        from rverify.plugins.fluxcore.broker.startup import Startup
 
         context.set("rverify", Startup(context))
     return context.get("rverify")

@@ -1,0 +1,1 @@
+"""What runs on each broker: restriction, verification and the device mapper."""

@@ -1,0 +1,60 @@
+"""`rverify check` inside a Flux job: up through every enclosing instance, and on to a Slurm job around the top one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE
+from rverify.plugins.fluxcore.client.service import Bridge
+from rverify.plugins.fluxcore.notes import read_note
+from rverify.rspec.idset import IdSet
+from rverify.rspec.resource_set import Holding, ResourceSet
+from rverify.topology.model import Topology
+from rverify.topology.reader import parse_topology
+from rverify.verify.findings import Report
+from rverify.verify.layers import Layer, Process, check_layers
+
+
+def check_flux_job(env: Mapping[str, str], topology: Topology | None = None) -> Report:
+    levels = Bridge(env=env).call("chain", env.get("FLUX_JOB_ID"))[::-1]
+    notes = [read_note(level["uri"], level["rank"]) for level in levels]
+    views = [parse_topology(level["xml"], f"the topology of {level['uri']}") for level in levels]
+    node = topology or (Topology.from_dict(notes[0]["node"]) if "node" in notes[0] else views[0])
+    layers = _slurm_layers(notes[0].get("slurm", {}), env, node, views[0], levels[0]["rank"])
+    accessible = IdSet.coerce(env[ACCESSIBLE_VARIABLE]) if ACCESSIBLE_VARIABLE in env else None
+    for depth, (level, view) in enumerate(zip(levels, views)):
+        inner = depth + 1 < len(levels) and not notes[depth + 1].get("divided")
+        layer = _layer(level, view, views[depth + 1] if inner else None)
+        if level["constrained"] and not view.stamped and layers:  # Flux alone counts its GPUs from 0
+            accessible = layers[-1].held.gpus
+            layer = layer._replace(held=layer.held._replace(gpus=accessible.select(layer.held.gpus)))
+        layers.append(layer)
+    # Outside any job there is no mask to judge, and an initial program has that of the instance's own job.
+    affinity = levels[-1].get("affinity")
+    has_mask = levels[-1]["job"] and affinity != "off"
+    return check_layers(
+        node, layers, Process(env, accessible, per_task=affinity not in (None, "on")) if has_mask else None
+    )
+
+
+def _layer(level: Mapping[str, Any], view: Topology, seen: Topology | None) -> Layer:
+    r, rank = ResourceSet.from_dict(level.get("R") or level["instance"]).with_shared_gpus(), level["rank"]
+    label = f"Flux job {level['job']}" if level["job"] else "this Flux instance"
+    return Layer(
+        label, rank, r.hosts_of(IdSet([rank]))[0] if rank in r.ranks else "?", r.holding(rank), view, seen, r.expiration
+    )
+
+
+def _slurm_layers(
+    slurm: Mapping[str, str], env: Mapping[str, str], node: Topology, top: Topology, rank: int
+) -> list[Layer]:
+    if "SLURM_JOB_ID" not in slurm:
+        return []
+    from rverify.plugins.slurm.current_job import job_layer
+
+    job = job_layer({**env, **slurm}, node)
+    return [
+        job,
+        Layer("the top Flux instance", rank, job.host, Holding(top.core_ids, top.gpu_ids), top, None, job.expiration),
+    ]

@@ -1,0 +1,1 @@
+"""What makes Flux load the plugins."""

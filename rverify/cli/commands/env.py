@@ -1,0 +1,56 @@
+"""`rverify env`."""
+
+from __future__ import annotations
+
+import click
+
+from rverify.base.units import parse_size
+from rverify.binding.environment import Share, job_environment
+from rverify.binding.nics import MaxHca, NicChooser
+from rverify.cli.options.common import IDS, PATH, Parsed, json_option
+from rverify.cli.options.inputs import topology_or_live
+from rverify.cli.options.policy import MAX_HCA
+from rverify.cli.render.terminal import echo_json
+from rverify.rspec.idset import IdSet
+
+
+@click.command("env")
+@click.argument("xml", type=PATH, required=False)
+@click.option("--gpus", type=IDS, required=True, help="The GPUs to select, by node-wide id. '' hides all.")
+@click.option("--max-hca-per-gpu", type=MAX_HCA, default="inf", help="How many NICs each GPU may use. Default: inf.")
+@click.option("--relative-gpus", is_flag=True, help="Count from 0, for a job whose device cgroup has only these GPUs.")
+@click.option("--accessible", type=IDS, help="Count within these GPUs, which the job's device cgroup lets it open.")
+@click.option("--sessions", type=click.IntRange(1), help="Sessions held on each GPU, for the MPS limits.")
+@click.option("--max-sessions", type=click.IntRange(1), help="Each GPU's limit, for the MPS limits.")
+@click.option("--gpu-memory", type=Parsed("size", parse_size), help="Memory held on each GPU, for the MPS limits.")
+@json_option
+def env_command(
+    xml: str | None,
+    gpus: IdSet,
+    max_hca_per_gpu: MaxHca,
+    relative_gpus: bool,
+    accessible: IdSet | None,
+    sessions: int | None,
+    max_sessions: int | None,
+    gpu_memory: int | None,
+    as_json: bool,
+) -> None:
+    """Print the environment that selects some GPUs and their NICs.
+
+    \b
+    Examples:
+      eval "$(rverify env --gpus 2 --max-hca-per-gpu closest)"
+      rverify env node.xml --gpus 0 --sessions 1 --max-sessions 4 --gpu-memory 6G --json
+    """
+    if sessions and not sessions <= (max_sessions or 0):
+        raise click.UsageError("--sessions needs a --max-sessions that is at least as large")
+    topology = topology_or_live(xml)
+    ids = [topology.gpu(gpu).id for gpu in gpus]
+    nics = () if max_hca_per_gpu == "inf" else NicChooser(topology).choose(ids, max_hca_per_gpu)
+    share = Share(sessions or 1, max_sessions or 1, gpu_memory)
+    within = gpus if relative_gpus and accessible is None else accessible
+    environment = job_environment(topology, ids, nics, accessible=within, shares=dict.fromkeys(ids, share))
+    if as_json:
+        echo_json(environment.to_dict())
+    else:
+        click.echo(environment.to_shell(), nl=False)

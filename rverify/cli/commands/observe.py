@@ -1,0 +1,92 @@
+"""The commands that look at a running queue."""
+
+from __future__ import annotations
+
+import json
+import time
+
+import click
+
+from rverify.cli.options.target import target_options
+from rverify.cli.render.prometheus import metrics
+from rverify.cli.render.status import MOST_JOBS, status_text, why_text
+from rverify.cli.render.svg import draw_node
+from rverify.cli.render.terminal import echo_json
+from rverify.control import Control
+
+
+@click.command("status")
+@click.argument("hosts", required=False)
+@click.option("--all", "show_all", is_flag=True, help="List every GPU and job, however many.")
+@click.option("--watch", is_flag=True, help="Show it again and again, until Ctrl-C.")
+@click.option(
+    "--interval", type=click.FloatRange(0.05), default=2.0, metavar="SECONDS", help="For --watch. Default: 2."
+)
+@click.option("--svg", is_flag=True, help="Draw one node, with who holds what. Default: the first.")
+@click.option("--prometheus", is_flag=True, help="Print metrics in Prometheus's text format.")
+@target_options
+def status_command(
+    control: Control,
+    hosts: str | None,
+    show_all: bool,
+    watch: bool,
+    interval: float,
+    svg: bool,
+    prometheus: bool,
+    as_json: bool,
+) -> None:
+    """Show nodes, GPUs, sessions, and the queue in its real order.
+
+    \b
+    Examples:
+      rverify status --watch
+      rverify status gpu3 --svg > gpu3.svg
+      rverify status --prometheus > /var/lib/node_exporter/rverify.prom
+    """
+    if svg + prometheus + as_json > 1:
+        raise click.UsageError("choose one of --json, --svg and --prometheus")
+    while True:
+        status = control.status(hosts, max_jobs=None if show_all or as_json or prometheus else MOST_JOBS)
+        if svg:
+            text = draw_node(control.topology(status["nodes"][0]["host"]), status)
+        elif as_json:
+            text = json.dumps(status, indent=None if watch else 2)
+        else:
+            text = metrics(status) if prometheus else status_text(status, show_all)
+        if watch and not as_json:
+            click.clear()
+        click.echo(text)
+        if not watch:
+            return
+        time.sleep(interval)
+
+
+@click.command("why")
+@click.argument("job")
+@target_options
+def why_command(control: Control, job: str, as_json: bool) -> None:
+    """Explain what a job wants, what is in its way, and when it should start.
+
+    \b
+    Example:
+      rverify why f3Ka
+    """
+    reply = control.why(job)
+    if as_json:
+        echo_json(reply)
+    else:
+        click.echo(why_text(reply))
+
+
+@click.command("events")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing each new decision.")
+@target_options
+def events_command(control: Control, follow: bool, as_json: bool) -> None:
+    """Print the scheduler's decisions, one JSON object on each line.
+
+    \b
+    Example:
+      rverify events --follow | jq 'select(.event == "start")'
+    """
+    for event in control.events(follow=follow):
+        click.echo(json.dumps(event))

@@ -1,0 +1,76 @@
+"""`rverify show`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from rverify.base.text import plural, printable
+from rverify.base.units import format_size
+from rverify.cli.options.common import PATH, json_option
+from rverify.cli.options.inputs import topology_or_live
+from rverify.cli.render.terminal import echo_json, table
+from rverify.topology.model import Gpu, Topology
+
+_PLAIN_KEYS = ("id", "index", "vendor", "resource", "model", "memory", "pci", "partition", "uuid", "inferred")
+
+
+@click.command("show")
+@click.argument("xml", type=PATH, required=False)
+@json_option
+@click.option("--svg", is_flag=True, help="Draw the node as SVG.")
+def show_command(xml: str | None, as_json: bool, svg: bool) -> None:
+    """List the GPUs with their local cores and closest NICs.
+
+    XML is an hwloc dump (`lstopo --of xml`) of version 1, 2 or 3. Without it, this machine is shown.
+
+    \b
+    Examples:
+      rverify show
+      ssh gpu1 lstopo --of xml | rverify show - --json
+      rverify show node.xml --svg > node.svg
+    """
+    if svg and as_json:
+        raise click.UsageError("choose --json or --svg")
+    topology = topology_or_live(xml)
+    if svg:
+        from rverify.cli.render.svg import draw_node
+
+        click.echo(draw_node(topology))
+    elif as_json:
+        gpus = [_gpu_json(gpu) for gpu in topology.gpus]
+        nics = [nic._asdict() for nic in topology.nics]
+        echo_json({"host": topology.host, "cores": len(topology.cores), "gpus": gpus, "nics": nics})
+    else:
+        click.echo(_text(topology))
+
+
+def _gpu_json(gpu: Gpu) -> dict[str, Any]:
+    plain = {key: getattr(gpu, key) for key in _PLAIN_KEYS}
+    return {**plain, "cores": str(gpu.cores), "nics": list(gpu.nics), "peers": str(gpu.peers)}
+
+
+def _text(topology: Topology) -> str:
+    counts = (plural(len(topology.cores), "core"), plural(len(topology.gpus), "GPU"), plural(len(topology.nics), "NIC"))
+    lines = [f"{printable(topology.host or 'unnamed host')}: {', '.join(counts)}"]
+    rows = [
+        (
+            f"{gpu.id}{'*' * gpu.inferred}",
+            gpu.vendor,
+            gpu.model,
+            format_size(gpu.memory) if gpu.memory else None,
+            gpu.pci if gpu.partition is None else f"{gpu.pci}/{gpu.partition}",
+            gpu.cores,
+            ",".join(gpu.nics),
+            gpu.peers,
+        )
+        for gpu in topology.gpus
+    ]
+    if rows:
+        lines += ["", table(("GPU", "VENDOR", "MODEL", "MEMORY", "PCI", "LOCAL CORES", "CLOSEST NICS", "PEERS"), rows)]
+    if any(gpu.inferred for gpu in topology.gpus):
+        lines += ["", "* numbered by PCI order, because no GPU runtime gave hwloc its node-wide number"]
+    if not topology.has_io:
+        lines += ["No I/O devices are listed, so this says nothing about GPUs. Dump with: lstopo --whole-io --of xml"]
+    return "\n".join(lines)

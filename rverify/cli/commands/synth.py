@@ -1,0 +1,64 @@
+"""`rverify synth`."""
+
+from __future__ import annotations
+
+import click
+
+from rverify.base.limits import MAX_GPUS
+from rverify.base.units import parse_size
+from rverify.cli.options.common import Parsed, output_option, write_output
+from rverify.topology.presets import PRESETS
+from rverify.topology.synthetic import VENDORS, Card, Machine, synthesize
+
+
+@click.command("synth")
+@click.argument("preset", type=click.Choice(list(PRESETS)), required=False, metavar="[PRESET]")
+@click.option("--packages", type=click.IntRange(1), default=2, show_default=True, help="Sockets.")
+@click.option("--cores", type=click.IntRange(1), default=8, show_default=True, help="Cores in each package.")
+@click.option("--threads", type=click.IntRange(1), default=1, show_default=True, help="Threads in each core.")
+@click.option(
+    "--caches", type=click.IntRange(0), default=0, help="L3 caches in each package; the GPUs hang under them."
+)
+@click.option("--gpus", type=click.IntRange(0, MAX_GPUS), default=4, show_default=True, help="Cards, spread evenly.")
+@click.option("--vendor", type=click.Choice(list(VENDORS)), default="nvidia", show_default=True, help="Of the cards.")
+@click.option("--memory", type=Parsed("size", parse_size), default="16G", show_default=True, help="Of each card.")
+@click.option("--partitions", type=click.IntRange(1), default=1, help="GPUs on each card.")
+@click.option("--nics", is_flag=True, help="Put a NIC beside each card.")
+@click.option("--host", help="The host name.")
+@output_option
+@click.pass_context
+def synth_command(
+    ctx: click.Context,
+    preset: str | None,
+    packages: int,
+    cores: int,
+    threads: int,
+    caches: int,
+    gpus: int,
+    vendor: str,
+    memory: int,
+    partitions: int,
+    nics: bool,
+    host: str | None,
+    output: str | None,
+) -> None:
+    """Write hwloc XML for a made-up machine.
+
+    PRESET is two-socket, two-socket-v1, two-cpu, l3-scrambled, unequal, mixed-vendor, partitions, bare-pci or
+    interleaved. Without one, the options describe the machine.
+
+    \b
+    Examples:
+      rverify synth l3-scrambled | rverify show -
+      rverify synth --packages 2 --cores 32 --gpus 8 --nics -o node.xml
+    """
+    described = (name for name in ctx.params if name not in ("preset", "host", "output"))
+    if preset and any(ctx.get_parameter_source(name) != click.core.ParameterSource.DEFAULT for name in described):
+        raise click.UsageError("give a PRESET or describe the machine, not both")
+    places = packages * (caches or 1)
+    cards = [
+        Card(n * places // gpus, vendor, memory=memory, partitions=partitions, nic=f"mlx5_{n}" if nics else None)
+        for n in range(gpus)
+    ]
+    machine = PRESETS[preset] if preset else Machine(packages, cores, threads, caches, cards)
+    write_output(synthesize(machine._replace(host=host or machine.host)), output)

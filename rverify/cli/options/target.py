@@ -1,0 +1,29 @@
+"""The options that say which Flux instance or state directory a command operates."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from rverify.cli.options.common import PATH, json_option, options
+from rverify.control import connect
+
+
+def target_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --state-dir, --uri and --json, and pass the command a `control`."""
+
+    @options(
+        click.option("--state-dir", type=PATH, metavar="DIR", help="The state directory of `rverify run`."),
+        click.option("--uri", metavar="URI", help="A Flux instance. Default: the enclosing one."),
+        json_option,
+    )
+    @functools.wraps(command)
+    def with_control(state_dir: str | None, uri: str | None, **arguments: Any) -> None:
+        if state_dir and uri:
+            raise click.UsageError("give --state-dir or --uri, not both")
+        command(control=connect(state_dir=state_dir, uri=uri), **arguments)
+
+    return with_control

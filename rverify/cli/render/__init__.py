@@ -1,0 +1,1 @@
+"""Text, SVG and metrics for people and their tools."""

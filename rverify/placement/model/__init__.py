@@ -1,0 +1,1 @@
+"""What jobs ask for and hold, and what operators decide."""

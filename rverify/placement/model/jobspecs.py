@@ -1,0 +1,43 @@
+"""Jobs from Flux jobspecs, with the options that `--gpu-*` puts under `attributes.system.rverify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rverify.placement.model.job_options import ATTRIBUTE, read_options
+from rverify.placement.model.request import Request, encode_constraint
+from rverify.placement.schedule.queue import Job
+from rverify.rspec.jobspec import read_jobspec
+
+
+def job_from_jobspec(job_id: str, data: Any) -> Job:
+    spec = read_jobspec(data)
+    options = read_options(spec.system.get(ATTRIBUTE), has_gpus=spec.gpus > 0)
+    # As in sched-simple, exclusive slots are whole nodes.
+    per_node = spec.slots.least if spec.nodes else 1
+    count = spec.nodes or spec.slots
+    request = Request.of(
+        nodes=count.least,
+        cores=spec.cores * per_node,
+        gpus=spec.gpus * per_node,
+        sessions=options.get("sessions"),
+        gpu_memory=options.get("memory"),
+        resource=options.get("resource"),
+        resources=options.get("resources"),
+        type=options.get("job_type"),
+        exclusive=spec.exclusive,
+        max_hca_per_gpu=options.get("max_hca"),
+    )._replace(
+        spread=spec.nodes is None and not spec.exclusive and count.most > 1,
+        most=count.most if count.most > count.least else 0,
+        constraint=encode_constraint(spec.system.get("constraints")),
+    )
+    return Job(
+        job_id,
+        request,
+        spec.name[:255],
+        duration=spec.duration,
+        affinity=options.get("affinity_key"),
+        affinity_required=options.get("affinity_required", False),
+        slots_per_node=per_node,
+    )

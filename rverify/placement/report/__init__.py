@@ -1,0 +1,1 @@
+"""Status, reasons and forecasts, made from a snapshot of the engine."""

@@ -1,0 +1,1 @@
+"""A job list played through the engine in simulated time."""

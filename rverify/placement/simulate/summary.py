@@ -1,0 +1,55 @@
+"""How a simulated run went: the use of each GPU, waits, locality and transfers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.model.request import Grant
+from rverify.placement.schedule.queue import Job
+
+
+def is_local(pool: Pool, grant: Grant) -> bool:
+    """Whether each of the grant's GPUs has one of the grant's cores beside it."""
+    kind = pool.state(grant.rank).kind
+    return all(kind.slots[kind.index_of[gpu]].near & grant.core_mask for gpu in grant.gpus if gpu in kind.index_of)
+
+
+def summarize(pool: Pool, jobs: Sequence[Job]) -> dict[str, Any]:
+    started = sorted(((job.start, job) for job in jobs if job.start is not None), key=lambda pair: pair[0])
+    makespan = max((start if job.end is None else job.end for start, job in started), default=0)
+    waits = [start - job.submitted for start, job in started]
+    bound = [job for _, job in started if job.grants[0].gpus and job.grants[0].core_mask]
+    local = sum(all(is_local(pool, grant) for grant in job.grants) for job in bound)
+    homes: dict[str, str] = {}
+    transfers = 0
+    for _, job in started:
+        if job.affinity:
+            transfers += homes.get(job.affinity, job.grants[0].host) != job.grants[0].host
+            homes[job.affinity] = job.grants[0].host
+    return {
+        "makespan": makespan,
+        "mean_wait": sum(waits) / len(waits) if waits else None,
+        "max_wait": max(waits, default=None),
+        "local_share": local / len(bound) if bound else None,
+        "transfers": transfers,
+        "gpus": _gpu_use(pool, started, makespan),
+    }
+
+
+def _gpu_use(pool: Pool, started: Sequence[tuple[float, Job]], makespan: float) -> list[dict[str, Any]]:
+    """`use` is the share of a GPU's sessions that were held, averaged over the run."""
+    rows: dict[tuple[int, int], dict[str, Any]] = {
+        (rank, slot.gpu.id): {"host": node.host, "id": slot.gpu.id, "max_sessions": slot.limit, "jobs": 0, "use": 0.0}
+        for rank, node in pool.nodes.items()
+        for slot in pool.state(rank).kind.slots
+        if slot.enabled
+    }
+    for start, job in started:
+        time_share = ((makespan if job.end is None else job.end) - start) / makespan if makespan else 1
+        for grant in job.grants:
+            for row in (rows[grant.rank, gpu] for gpu in grant.gpus):
+                row["jobs"] += 1
+                row["use"] += time_share * (grant.need.sessions / row["max_sessions"] or 1)
+    return [{**row, "use": round(row["use"], 4)} for row in rows.values()]
