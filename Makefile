@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench fuzz fixtures
+.PHONY: demo test lint bench fuzz fixtures schemas
 
 demo: .venv/.installed
 	scripts/system-packages.sh hwloc
@@ -26,6 +26,9 @@ fuzz: .venv/.installed
 
 fixtures: .venv/.installed
 	for xml in fixtures/*.xml; do $(BIN)/rverify synth "$$(basename $$xml .xml)" -o "$$xml"; done
+
+schemas: .venv/.installed
+	$(BIN)/python -c 'from rverify.formats.schemas import write_schema_files; write_schema_files()'
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import ensurepip' || scripts/system-packages.sh venv

@@ -13,6 +13,7 @@ from support import ROOT, RVERIFY, write
 
 import rverify
 from rverify.cli.group import cli
+from rverify.formats.schemas import schema_files
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -80,3 +81,8 @@ def test_every_code_and_every_exported_name_is_in_the_manual():
     assert len(codes) > 40
     assert codes - set(re.findall("`(.*?)`", (ROOT / "docs/findings.md").read_text())) == set()
     assert set(rverify.__all__) - set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text())) == set()
+
+
+def test_the_schemas_for_editors_are_current():
+    for path, text in schema_files().items():
+        assert path.read_text() == text, "run: make schemas"

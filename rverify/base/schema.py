@@ -5,16 +5,15 @@ Importing this is slow, so only the readers of policies, job lists and scenarios
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jsonschema
 
 from rverify.base.documents import Document
 from rverify.base.errors import InputError
+from rverify.base.keys import JsonSchema, Parser, ValueKind
 from rverify.base.text import quoted, suggestion
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -25,12 +24,19 @@ _KeyPath = tuple[Any, ...]
 class Schema:
     """`formats` maps each `format` that the schema uses to a parser that raises InputError."""
 
-    def __init__(self, path: Path, formats: Mapping[str, Callable[[Any], object]]) -> None:
-        self._root = json.loads(path.read_text(encoding="utf-8"))
+    def __init__(self, root: JsonSchema, formats: Mapping[str, Parser]) -> None:
+        self.root = root
         checker = jsonschema.FormatChecker(formats=())
         for name, parse in formats.items():
             checker.checks(name, raises=InputError)(_as_check(parse))
-        self._validator = jsonschema.Draft7Validator(self._root, format_checker=checker)
+        self._validator = jsonschema.Draft7Validator(self.root, format_checker=checker)
+
+    @classmethod
+    def of(cls, title: str, kind: ValueKind, required: Sequence[str] = ()) -> Schema:
+        """The schema of a file that holds one record, and may give its version."""
+        properties = {"version": {"type": "integer", "const": 1}, **kind.schema["properties"]}
+        head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": f"rverify {title}, version 1"}
+        return cls({**head, **kind.schema, "required": list(required), "properties": properties}, kind.formats)
 
     def read(self, document: Document) -> Any:
         """The document's data, tidied and valid."""
@@ -39,7 +45,7 @@ class Schema:
             raise document.error(
                 f"version {quoted(version)} is not supported; this rverify reads version 1", ["version"]
             )
-        data = self._tidied(document.data, self._root, document, ())
+        data = self._tidied(document.data, self.root, document, ())
         error: Any = next(iter(self._validator.iter_errors(data)), None)
         if error is None:
             return data
@@ -50,9 +56,9 @@ class Schema:
             raise keyed_error(document, f"unknown key{suggestion(key, known)}", (*path, key))
         raise keyed_error(document, _cause(error), path)
 
-    def _tidied(self, value: Any, schema: Mapping[str, Any], document: Document, path: _KeyPath) -> Any:
+    def _tidied(self, value: Any, schema: JsonSchema, document: Document, path: _KeyPath) -> Any:
         if "$ref" in schema:
-            schema = self._root["definitions"][schema["$ref"].rpartition("/")[2]]
+            schema = self.root["definitions"][schema["$ref"].rpartition("/")[2]]
         kind = schema.get("type")
         if kind == "object" and (value is None or isinstance(value, dict)):
             return self._tidied_mapping(value or {}, schema, document, path)
@@ -72,9 +78,7 @@ class Schema:
             return text.lower().replace("_", "-")
         return text if kind == "string" and not isinstance(value, bool) else value
 
-    def _tidied_mapping(
-        self, value: dict[Any, Any], schema: Mapping[str, Any], document: Document, path: _KeyPath
-    ) -> Any:
+    def _tidied_mapping(self, value: dict[Any, Any], schema: JsonSchema, document: Document, path: _KeyPath) -> Any:
         known, tidy = schema.get("properties", {}), {}
         for key, item in value.items():
             name = str(key).strip()

@@ -3,25 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from rverify.base.documents import Document, load_document
 from rverify.base.errors import InputError
 from rverify.base.files import FilePath
-from rverify.base.schema import keyed_error
+from rverify.base.keys import DURATION, FLAG, NAME, SIZE, key, list_of, mapping_of, record, whole
+from rverify.base.schema import Schema, keyed_error
 from rverify.base.text import quoted, suggestion
-from rverify.base.units import parse_duration, parse_size
-from rverify.binding.nics import parse_max_hca
-from rverify.formats.policy_file import schema
+from rverify.binding.nics import MaxHca
 from rverify.placement.model.jobspecs import job_from_jobspec
+from rverify.placement.model.policy import MAX_HCA
 from rverify.placement.model.request import Request
 from rverify.placement.schedule.queue import DEFAULT_PRIORITY, Job
 from rverify.placement.simulate.simulator import JobEntry
 from rverify.rspec.jobspec import is_jobspec
 
 MAX_JOBS = 1_000_000
-_AS_THEY_ARE = ("nodes", "cores", "gpus", "sessions", "resource", "type", "exclusive")
+_COUNT = whole(1, 1_000_000)
+
+
+@dataclass(frozen=True)
+class ListedJob:
+    """The keys of one entry in a job list."""
+
+    name: str | None = key(NAME)
+    count: int = key(_COUNT.described("Copies"), 1)
+    nodes: int = key(_COUNT.described("The counts below are per node"), 1)
+    cores: int = key(whole(0, 65536).described("0 leaves the job unbound"), 1)
+    gpus: int = key(whole(0, 65536).described("Distinct devices"), 0)
+    sessions: int | None = key(_COUNT.described("Per GPU; leave out for whole GPUs"))
+    gpu_memory: int = key(SIZE, 0)
+    resource: str | None = key(NAME)
+    resources: Mapping[str, int] | None = key(mapping_of(SIZE))
+    exclusive: bool = key(FLAG, False)
+    max_hca_per_gpu: MaxHca | None = key(MAX_HCA)
+    type: str | None = key(NAME)
+    priority: int = key(whole(-1_000_000_000, 2**32 - 1).described("Higher goes first"), DEFAULT_PRIORITY)
+    submit: float = key(DURATION, 0)
+    duration: float | None = key(DURATION)
+    after: tuple[str, ...] = key(list_of(NAME), ())
+    affinity: str | None = key(NAME)
+    affinity_required: bool = key(FLAG, False)
+
+
+@dataclass(frozen=True)
+class _JobList:
+    jobs: tuple[ListedJob, ...] = key(list_of(record(ListedJob)).described("A file may also be this list alone"), ())
+
+
+SCHEMA = Schema.of("job list", record(_JobList), required=["jobs"])
 
 
 class _BareList(Document):
@@ -53,12 +86,12 @@ def _read(document: Document) -> list[JobEntry]:
             return [JobEntry(job_from_jobspec("", jobspec)) for jobspec in listed]
         except InputError as error:
             raise document.error(error.message) from None
-    if not isinstance(data, dict) or not {"jobs", "version"} & {str(key).lower() for key in data}:
+    if not isinstance(data, dict) or not {"jobs", "version"} & {str(name).lower() for name in data}:
         document = _BareList(document, listed)
     elif {"mode", "nodes", "job_types", "queue", "execution"} & set(data):
         raise document.error("this is a policy or an R, where a job list was expected; are the arguments swapped?")
-    jobs = schema("jobs").read(document)["jobs"]
-    if sum(job.get("count", 1) for job in jobs) > MAX_JOBS:
+    jobs = record(_JobList).parse(SCHEMA.read(document)).jobs
+    if sum(job.count for job in jobs) > MAX_JOBS:
         raise document.error(f"has more than the limit of {MAX_JOBS:,} jobs")
     entries = []
     for at, job in enumerate(jobs):
@@ -70,24 +103,22 @@ def _read(document: Document) -> list[JobEntry]:
     return entries
 
 
-def _entry(job: Mapping[str, Any], at: int) -> JobEntry:
+def _entry(job: ListedJob, at: int) -> JobEntry:
     request = Request.of(
-        **{key: job[key] for key in _AS_THEY_ARE if key in job},
-        gpu_memory=parse_size(job.get("gpu_memory", 0)),
-        resources={name: parse_size(amount) for name, amount in job.get("resources", {}).items()},
-        max_hca_per_gpu=parse_max_hca(job["max_hca_per_gpu"]) if "max_hca_per_gpu" in job else None,
+        nodes=job.nodes,
+        cores=job.cores,
+        gpus=job.gpus,
+        sessions=job.sessions,
+        gpu_memory=job.gpu_memory,
+        resource=job.resource,
+        resources=job.resources,
+        type=job.type,
+        exclusive=job.exclusive,
+        max_hca_per_gpu=job.max_hca_per_gpu,
     )
-    template = Job(
-        "",
-        request,
-        job.get("name", f"job{at + 1}"),
-        job.get("priority", DEFAULT_PRIORITY),
-        parse_duration(job["duration"]) if "duration" in job else None,
-        job.get("affinity"),
-        job.get("affinity_required", False),
-        parse_duration(job.get("submit", 0)),
-    )
-    return JobEntry(template, job.get("count", 1), tuple(dict.fromkeys(job.get("after", ()))))
+    name = job.name or f"job{at + 1}"
+    template = Job("", request, name, job.priority, job.duration, job.affinity, job.affinity_required, job.submit)
+    return JobEntry(template, job.count, tuple(dict.fromkeys(job.after)))
 
 
 def _check_dependencies(entries: Sequence[JobEntry], document: Document) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -83,7 +84,8 @@ def parse_scenario(data: Any, source: str = "the scenario") -> Scenario:
 def _read(document: Document) -> Scenario:
     from rverify.base.schema import Schema
 
-    data = Schema(Path(__file__).with_name("scenario.schema.json"), {"ids": parse_ids}).read(document)
+    schema = json.loads(Path(__file__).with_name("scenario.schema.json").read_bytes())
+    data = Schema(schema, {"ids": parse_ids}).read(document)
     try:
         draft = Scenario(tuple(map(_wanted, data["allocations"])))
     except InputError as error:

@@ -6,12 +6,13 @@ one object, and whatever is worked out for it is worked out once.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from rverify.base.keys import last_wins
 from rverify.binding.nics import NicChooser
-from rverify.placement.model.policy import NodeRule, Policy
+from rverify.placement.model.policy import GpuSettings, NodeRule, NodeSettings, Policy
 from rverify.placement.model.request import Need
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology
@@ -56,17 +57,16 @@ class Kind:
         topology = node.topology
         self.topology, self.policy, self.assumed = topology, policy, node.assumed
         self.cores = (topology.core_ids if node.cores is None else node.cores).mask
-        settings = _last_wins(rule.settings for rule in rules)
-        self.weight: int = settings.get("weight", 0)
-        self.group: str | None = settings.get("group")
-        self.max_sessions: int | None = settings.get("max_sessions")
-        self.job_types: frozenset[str] | None = settings.get("job_types")
-        self.resources: dict[str, int] = _last_wins(rule.resources for rule in rules)
+        self._rules = rules
+        self.settings = last_wins(NodeSettings, [rule.settings for rule in rules])
+        self.weight, self.group = self.settings.weight or 0, self.settings.group
+        self.max_sessions, self.job_types = self.settings.max_sessions, self.settings.job_types
+        self.resources = {name: amount for rule in rules for name, amount in rule.resources.items()}
         if node.inherited:
             given = dict(node.inherited.resources)
             self.resources = {name: given.get(name, 0) for name in {*self.resources, *given}}
         offered = [gpu for gpu in topology.gpus if node.gpus is None or gpu.id in node.gpus]
-        self.slots = tuple(self._slot(gpu, rules, node.inherited or Inherited()) for gpu in offered)
+        self.slots = tuple(self._slot(gpu, node.inherited or Inherited()) for gpu in offered)
         self.index_of = {slot.gpu.id: index for index, slot in enumerate(self.slots)}
         self.members = 0  # a mask of ranks
         self.states: dict[tuple[Any, ...], State] = {}
@@ -126,23 +126,27 @@ class Kind:
 
         return [[0 if one is other else distance(one, other) for other in gpus] for one in gpus]
 
-    def _slot(self, gpu: Gpu, rules: Sequence[NodeRule], inherited: Inherited) -> Slot:
-        settings = _last_wins(each.settings for rule in rules for each in rule.gpus if each.match.matches(gpu))
-        limit = device_limit = settings.get("max_sessions", 1)
-        memory = settings.get("memory", gpu.memory)
+    def gpu_settings(self, gpu: Gpu) -> GpuSettings:
+        matching = [each.settings for rule in self._rules for each in rule.gpus if each.match.matches(gpu)]
+        return last_wins(GpuSettings, matching)
+
+    def _slot(self, gpu: Gpu, inherited: Inherited) -> Slot:
+        settings = self.gpu_settings(gpu)
+        limit = device_limit = settings.max_sessions or 1
+        memory = gpu.memory if settings.memory is None else settings.memory
         for id_, sessions, parent_limit, parent_memory in inherited.gpus:
             if id_ == gpu.id:
-                limit, device_limit = min(settings.get("max_sessions", sessions), sessions), parent_limit
+                limit, device_limit = min(settings.max_sessions or sessions, sessions), parent_limit
                 memory = parent_memory or memory
         declared = (name for name, resource in self.policy.gpu_resources.items() if resource.match.matches(gpu))
         return Slot(
             gpu,
-            settings.get("enabled", True),
+            settings.enabled is not False,
             limit,
             device_limit,
-            settings.get("priority", 0),
+            settings.priority or 0,
             memory,
-            settings.get("job_types"),
+            settings.job_types,
             frozenset({gpu.resource, *declared}),
             gpu.cores.mask & self.cores,
             tuple(ring.mask for ring in gpu.core_rings),
@@ -222,7 +226,3 @@ class State:
         for key, amount in changes:
             counters[key] = counters.get(key, 0) + sign * amount
         return tuple(sorted(item for item in counters.items() if item[1]))
-
-
-def _last_wins(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    return {key: value for layer in layers for key, value in layer.items()}

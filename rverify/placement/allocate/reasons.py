@@ -100,10 +100,10 @@ def unmatched_rules(pool: Pool) -> Iterator[str]:
         if not ruled:
             yield f"nodes[{at}]: hosts {rule.hosts} matches no host; the nodes are {_hosts(pool, pool.everyone)}"
         present = [gpu for kind in ruled for gpu in kind.topology.gpus]
-        for gpu_at, (match, _) in enumerate(rule.gpus if ruled else ()):
+        for gpu_at, match in enumerate(each.match for each in rule.gpus if ruled):
             absent = (match.ids or IdSet()) - IdSet(gpu.id for gpu in present)
-            if any(part is not None for part in match) and not any(map(match.matches, present)):
-                wanted = ", ".join(f"{key} {value}" for key, value in match._asdict().items() if value is not None)
+            if any(part is not None for part in vars(match).values()) and not any(map(match.matches, present)):
+                wanted = ", ".join(f"{key} {value}" for key, value in vars(match).items() if value is not None)
                 models = ", ".join(sorted({gpu.model or gpu.vendor for gpu in present})) or "none"
                 yield f"nodes[{at}].gpus[{gpu_at}]: {wanted} matches no GPU; the models are {models}"
             elif absent:

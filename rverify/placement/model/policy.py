@@ -1,19 +1,21 @@
 """A policy: limits, priorities and names for the GPUs of a cluster.
 
-`Policy.from_dict` takes data that `policy_file` has validated, and needs neither jsonschema nor PyYAML.
+Each key of a policy file is one field below, from which its schema and its parser follow. `Policy.from_dict` takes data
+that `policy_file` has validated, and needs neither jsonschema nor PyYAML.
 """
 
 from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from rverify.base import keys
 from rverify.base.errors import InputError
+from rverify.base.keys import DURATION, FLAG, NAME, SIZE, inline, key, list_of, mapping_of, one_of, record, whole
 from rverify.base.limits import MAX_DEVICE_ID, MAX_GPUS
-from rverify.base.units import parse_duration, parse_size
 from rverify.binding.nics import MaxHca, parse_max_hca
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
@@ -22,112 +24,6 @@ from rverify.topology.model import Gpu
 MODES = ("load", "priority", "pack")
 ORDERS = ("priority", "backlog", "latest-stage")
 SCHEDULING = ("automatic", "semi-automatic", "manual")
-
-_T = TypeVar("_T")
-
-
-class GpuMatch(NamedTuple):
-    """Which GPUs a rule is about. What is left out matches all."""
-
-    ids: IdSet | None = None
-    model: str | None = None
-    vendor: str | None = None
-
-    def matches(self, gpu: Gpu) -> bool:
-        return (
-            (self.ids is None or gpu.id in self.ids)
-            and (self.vendor is None or resource_name(self.vendor) == gpu.resource)
-            and (self.model is None or _model_matches((gpu.model or "").lower(), self.model.lower()))
-        )
-
-
-class GpuRule(NamedTuple):
-    match: GpuMatch
-    settings: Mapping[str, Any]  # enabled, max_sessions, priority, memory, job_types
-
-
-class NodeRule(NamedTuple):
-    hosts: Hostlist | None
-    settings: Mapping[str, Any]  # weight, group, max_sessions, job_types
-    resources: Mapping[str, int]
-    gpus: tuple[GpuRule, ...]
-
-    def applies_to(self, host: str) -> bool:
-        return self.hosts is None or host in self.hosts or host.partition(".")[0] in self.hosts
-
-
-class JobType(NamedTuple):
-    stage: int = -1
-    max_per_node: int | None = None
-    max_sessions: int | None = None  # on each GPU
-    gpus: IdSet | None = None
-    gpu_preference: tuple[int, ...] = ()
-    mode: str | None = None
-    priority: int = 0
-    affinity: str | None = None
-
-
-class GpuResource(NamedTuple):
-    """A name that a policy declares for some GPUs."""
-
-    match: GpuMatch
-    variable: str | None = None
-    memory_resource: str | None = None
-
-
-_UNTYPED = JobType()
-
-
-@dataclass(frozen=True)
-class Policy:
-    """Build one with `load_policy` or `parse_policy`. `Policy()` is the default: one session on each GPU."""
-
-    mode: str = "load"
-    max_hca_per_gpu: MaxHca = "inf"
-    nodes: tuple[NodeRule, ...] = ()
-    job_types: Mapping[str, JobType] = field(default_factory=dict)
-    gpu_resources: Mapping[str, GpuResource] = field(default_factory=dict)
-    order: str = "priority"
-    scheduling: str = "automatic"
-    affinity: str = "prefer"
-    max_wait: float = 86400
-    backfill_depth: int = 1000
-    data: Mapping[str, Any] = field(default_factory=lambda: {"version": 1}, compare=False, repr=False)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Policy:
-        if data.get("version", 1) != 1:
-            raise InputError(f"the stored policy has version {data['version']!r}; upgrade rverify to read it")
-        top = {key: data[key] for key in ("mode", "max_hca_per_gpu") if key in data}
-        types = enumerate(data.get("job_types", {}).items())
-        return cls(
-            **_parsed({**top, **data.get("queue", {})}),
-            nodes=tuple(map(_node_rule, data.get("nodes", ()))),
-            job_types={name: JobType(stage, **_parsed(settings)) for stage, (name, settings) in types},
-            gpu_resources={
-                name.lower(): GpuResource(_match(declared), declared.get("variable"), declared.get("memory_resource"))
-                for name, declared in data.get("gpu_resources", {}).items()
-            },
-            data={"version": 1, **data},
-        )
-
-    def overlaid(self, overlay: Mapping[str, Any]) -> Policy:
-        """With flags or live settings, written as a policy, on top."""
-        return Policy.from_dict(merged(self.data, overlay)) if overlay else self
-
-    def job_type(self, name: str | None) -> JobType:
-        return self.job_types.get(name, _UNTYPED) if name else _UNTYPED
-
-
-def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings merge, and the overlay's node rules come last, so that they win."""
-    result = dict(base)
-    for key, value in overlay.items():
-        if isinstance(value, Mapping):
-            result[key] = merged(base.get(key, {}), value)
-        else:
-            result[key] = [*base.get(key, ()), *value] if key == "nodes" else value
-    return result
 
 
 def resource_name(word: str) -> str:
@@ -159,35 +55,142 @@ def parse_hosts(value: object) -> Hostlist:
     return hosts
 
 
-_PARSERS: dict[str, Callable[[Any], object]] = {
-    "max_hca_per_gpu": parse_max_hca,
-    "max_wait": parse_duration,
-    "memory": parse_size,
-    "job_types": frozenset,
-    "gpus": parse_ids,
-    "gpu_preference": parse_id_list,
-}
+ID_LIST = keys.parsed("ids", parse_id_list, 'GPU ids: 2, "0-1" or [0, 1]', ("integer", "string", "array"))
+IDS = ID_LIST._replace(parse=parse_ids)
+HOSTS = keys.parsed("hosts", parse_hosts, "A hostlist such as gpu[1-4]", ("string", "array"))
+MAX_HCA = keys.parsed("max-hca", parse_max_hca, "inf, closest, or a number of NICs")
+LIMIT = whole(1, 1_000_000).described("A limit")
+RANK = whole(-1_000_000_000, 1_000_000_000).described("Higher goes first")
+NAME_SET = list_of(NAME).then(frozenset)
+_AFFINITY = one_of(("prefer", "require"))
+_VARIABLE = keys.matching("^[A-Za-z_][A-Za-z0-9_]*$", "the name of an environment variable")
+_RESOURCE = keys.matching("^[A-Za-z0-9][A-Za-z0-9.-]*/[A-Za-z0-9][A-Za-z0-9._-]*$", "a name of the form domain/name")
 
 
-def _parsed(settings: Mapping[str, Any], without: Sequence[str] = ()) -> dict[str, Any]:
-    return {key: _PARSERS[key](v) if key in _PARSERS else v for key, v in settings.items() if key not in without}
+@dataclass(frozen=True)
+class GpuMatch:
+    """Which GPUs a rule is about. What is left out matches all."""
+
+    ids: IdSet | None = key(IDS)
+    model: str | None = key(NAME)
+    vendor: str | None = key(NAME)
+
+    def matches(self, gpu: Gpu) -> bool:
+        return (
+            (self.ids is None or gpu.id in self.ids)
+            and (self.vendor is None or resource_name(self.vendor) == gpu.resource)
+            and (self.model is None or _model_matches((gpu.model or "").lower(), self.model.lower()))
+        )
 
 
-def _optional(parse: Callable[[Any], _T], value: object) -> _T | None:
-    return None if value is None else parse(value)
+@dataclass(frozen=True)
+class GpuSettings:
+    """None means that the rule does not say, so that an earlier rule or the default holds."""
+
+    enabled: bool | None = key(FLAG)
+    max_sessions: int | None = key(LIMIT)
+    priority: int | None = key(RANK)
+    memory: int | None = key(SIZE)
+    job_types: frozenset[str] | None = key(NAME_SET)
 
 
-def _match(rule: Mapping[str, Any]) -> GpuMatch:
-    return GpuMatch(_optional(parse_ids, rule.get("ids")), rule.get("model"), rule.get("vendor"))
+@dataclass(frozen=True)
+class GpuRule:
+    match: GpuMatch = inline(GpuMatch)
+    settings: GpuSettings = inline(GpuSettings)
 
 
-def _node_rule(rule: Mapping[str, Any]) -> NodeRule:
-    return NodeRule(
-        _optional(parse_hosts, rule.get("hosts")),
-        _parsed(rule, ("hosts", "resources", "gpus")),
-        {name: parse_size(amount) for name, amount in rule.get("resources", {}).items()},
-        tuple(GpuRule(_match(gpu), _parsed(gpu, GpuMatch._fields)) for gpu in rule.get("gpus", ())),
-    )
+@dataclass(frozen=True)
+class NodeSettings:
+    """None means that the rule does not say, so that an earlier rule or the default holds."""
+
+    weight: int | None = key(RANK)
+    group: str | None = key(NAME)
+    max_sessions: int | None = key(LIMIT)
+    job_types: frozenset[str] | None = key(NAME_SET)
+
+
+@dataclass(frozen=True)
+class NodeRule:
+    hosts: Hostlist | None = key(HOSTS)
+    settings: NodeSettings = inline(NodeSettings)
+    resources: Mapping[str, int] = key(mapping_of(SIZE), {})
+    gpus: tuple[GpuRule, ...] = key(list_of(record(GpuRule)), ())
+
+    def applies_to(self, host: str) -> bool:
+        return self.hosts is None or host in self.hosts or host.partition(".")[0] in self.hosts
+
+
+@dataclass(frozen=True)
+class JobType:
+    stage: int = -1  # its place among the policy's types
+    max_per_node: int | None = key(LIMIT)
+    max_sessions: int | None = key(LIMIT.described("On each GPU"))
+    gpus: IdSet | None = key(IDS)
+    gpu_preference: tuple[int, ...] = key(ID_LIST, ())
+    mode: str | None = key(one_of(MODES))
+    priority: int = key(RANK, 0)
+    affinity: str | None = key(_AFFINITY)
+
+
+@dataclass(frozen=True)
+class GpuResource:
+    """A name that a policy declares for some GPUs."""
+
+    match: GpuMatch = inline(GpuMatch)
+    variable: str | None = key(_VARIABLE)
+    memory_resource: str | None = key(_RESOURCE)
+
+
+def _in_stages(types: Mapping[str, JobType]) -> dict[str, JobType]:
+    return {name: replace(job_type, stage=stage) for stage, (name, job_type) in enumerate(types.items())}
+
+
+_UNTYPED = JobType()
+_JOB_TYPES = mapping_of(record(JobType)).then(_in_stages).described("In stage order")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Build one with `load_policy` or `parse_policy`. `Policy()` is the default: one session on each GPU."""
+
+    mode: str = key(one_of(MODES), "load")
+    max_hca_per_gpu: MaxHca = key(MAX_HCA, "inf")
+    nodes: tuple[NodeRule, ...] = key(list_of(record(NodeRule)), ())
+    job_types: Mapping[str, JobType] = key(_JOB_TYPES, {})
+    gpu_resources: Mapping[str, GpuResource] = key(mapping_of(record(GpuResource), _RESOURCE.then(str.lower)), {})
+    order: str = key(one_of(ORDERS), "priority", under="queue")
+    scheduling: str = key(one_of(SCHEDULING), "automatic", under="queue")
+    affinity: str = key(_AFFINITY, "prefer", under="queue")
+    max_wait: float = key(DURATION, 86400, under="queue")
+    backfill_depth: int = key(whole(0, 1_000_000).described("Blocked requests to look past"), 1000, under="queue")
+    data: Mapping[str, Any] = field(default_factory=lambda: {"version": 1}, compare=False, repr=False)
+    # New keys go below, since callers may give the fields above by position.
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Policy:
+        if data.get("version", 1) != 1:
+            raise InputError(f"the stored policy has version {data['version']!r}; upgrade rverify to read it")
+        policy: Policy = record(cls).parse(data)
+        return replace(policy, data={"version": 1, **data})
+
+    def overlaid(self, overlay: Mapping[str, Any]) -> Policy:
+        """With flags or live settings, written as a policy, on top."""
+        return Policy.from_dict(merged(self.data, overlay)) if overlay else self
+
+    def job_type(self, name: str | None) -> JobType:
+        return self.job_types.get(name, _UNTYPED) if name else _UNTYPED
+
+
+def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings merge, and the overlay's rules come last, so that they win."""
+    result = dict(base)
+    for name, value in overlay.items():
+        if isinstance(value, Mapping):
+            result[name] = merged(base.get(name, {}), value)
+        else:
+            result[name] = [*base.get(name, ()), *value] if name == "nodes" else value
+    return result
 
 
 def _model_matches(model: str, pattern: str) -> bool:
