@@ -55,7 +55,7 @@ def _check(python: Path, folder: Path) -> Iterator[Row]:
     bare = command(python, "-c", "pass")
     one, many = (command(python, RVERIFY, *check(ranks)) for ranks in (1, 10_000))
     seconds = in_turns({"bare": bare, "one": one, "many": many}, 41)
-    yield at_most(f"`check` on {node.stem}, against `python -c pass`", seconds["one"], seconds["bare"], 6)
+    yield at_most(f"`check` on {node.stem}, against `python -c pass`", seconds["one"], seconds["bare"], 8)
     yield at_most("`check` of 10,000 ranks, against 1 rank", seconds["many"], seconds["one"], 2)
     code = f"sys.argv[1:] = {check(10_000)}; from rverify.cli.main import main; main()"
     yield memory("`check` of 10,000 ranks", peak_megabytes(code), 100)

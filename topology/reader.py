@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections import Counter
@@ -10,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.base.files import FilePath, read_text, source_name
+from rverify.base.files import FilePath, read_bytes, source_name, typed_text
 from rverify.base.limits import MAX_GPUS, MAX_NICS, MAX_XML_BYTES
 from rverify.base.text import natural_key, quoted
 from rverify.rspec.idset import IdSet
@@ -45,7 +46,12 @@ class ParsedTopology(NamedTuple):
 
 
 def read_xml(path: FilePath) -> str:
-    return read_text(path, MAX_XML_BYTES, allow_nul=True)  # some hwloc releases end a dump with a NUL
+    """libhwloc and `restrict` need the text, so it is decoded here and not by the parser."""
+    data = read_bytes(path, MAX_XML_BYTES)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:  # hwloc writes ASCII, so someone has edited this
+        return typed_text(data, source_name(path), allow_nul=True)
 
 
 def load_topology(path: FilePath) -> Topology:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.base.files import read_text, source_name
+from rverify.base.files import read_bytes, source_name, typed_text
 from rverify.base.limits import MAX_XML_BYTES
 from rverify.base.text import quoted
 
@@ -45,7 +46,7 @@ class _Reader:
 
     def read(self, path: str, including: tuple[str, ...]) -> list[Line]:
         lines, name = [], source_name(path)
-        for number, text, comment in _logical_lines(read_text(path, MAX_XML_BYTES)):
+        for number, text, comment in _logical_lines(_text_of(path)):
             include = _INCLUDE.fullmatch(text)
             if include:
                 target = os.path.join(self._folder, include[1].replace("%c", self._cluster))
@@ -59,6 +60,14 @@ class _Reader:
                 lines.append(Line(name, number, parse_pairs(text, name, number), comment))
                 self._cluster = lines[-1].values.get("clustername", self._cluster).lower()
         return lines
+
+
+def _text_of(path: str) -> str:
+    """Slurm takes bytes, so a running cluster's files need no library, which Flux's Python would lack."""
+    data = read_bytes(path, MAX_XML_BYTES)
+    if json.detect_encoding(data) == "utf-8" and b"\0" not in data:
+        return "\n".join(line.decode(errors="replace") for line in data.splitlines())
+    return typed_text(data, source_name(path))
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str, str]]:

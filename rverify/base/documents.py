@@ -1,17 +1,19 @@
 """JSON or YAML documents that remember where each value was written.
 
-JSON is tried first and needs no PyYAML, which is slow to import and may be absent from a manager's interpreter.
+JSON is tried first and needs neither PyYAML nor charset-normalizer, which are slow to import and may be absent
+from a manager's interpreter.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from rverify.base.errors import InputError
-from rverify.base.files import FilePath, read_text, source_name
+from rverify.base.files import FilePath, read_bytes, source_name, typed_text
 from rverify.base.limits import MAX_DEPTH, TOO_DEEP
 from rverify.base.text import quoted
 
@@ -19,7 +21,7 @@ from rverify.base.text import quoted
 class Document:
     """Parsed data, with the name and the text that it came from."""
 
-    def __init__(self, data: Any, source: str, text: str = "") -> None:
+    def __init__(self, data: Any, source: str, text: str | bytes = "") -> None:
         self.data = data
         self.source = source
         self._text = text
@@ -28,7 +30,8 @@ class Document:
         """The line of `["nodes", 0, "weight"]`, or of as much of that path as exists. Slow: for errors only."""
         from rverify.base.yaml_documents import find_line
 
-        return find_line(self._text, key_path)
+        text = self._text if isinstance(self._text, str) else typed_text(self._text, self.source)
+        return find_line(text, key_path)
 
     def error(self, message: str, key_path: Sequence[str | int] = ()) -> InputError:
         """An error that points at one value."""
@@ -36,7 +39,11 @@ class Document:
 
 
 def load_document(path: FilePath) -> Document:
-    return parse_document(read_text(path), source_name(path))
+    data, source = read_bytes(path), source_name(path)
+    with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
+        if (parsed := _parse_json(data, source)) is not None:
+            return Document(parsed, source, data)
+    return parse_document(typed_text(data, source), source)
 
 
 def parse_document(text: str, source: str) -> Document:
@@ -66,7 +73,7 @@ def parse_document(text: str, source: str) -> Document:
         raise
 
 
-def _parse_json(text: str, source: str) -> Any:
+def _parse_json(text: str | bytes, source: str) -> Any:
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
@@ -84,7 +91,7 @@ def _parse_json(text: str, source: str) -> Any:
         data = json.loads(text, object_pairs_hook=without_duplicates, parse_int=bounded_int)
     except RecursionError:
         raise InputError(TOO_DEEP, source) from None
-    level = [data]
+    level = [data] if isinstance(data, (dict, list)) else []
     for _ in range(MAX_DEPTH):
         members = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for children in members for child in children if isinstance(child, (dict, list))]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import json
 import os
 import stat
 import sys
@@ -15,13 +15,6 @@ from rverify.base.limits import MAX_FILE_BYTES
 
 FilePath = Union[str, "os.PathLike[str]"]
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PIECE = 1 << 14
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
 
@@ -32,8 +25,8 @@ def source_name(path: FilePath) -> str:
     return "standard input" if name == "-" else name
 
 
-def read_text(path: FilePath, limit: int = MAX_FILE_BYTES, *, allow_nul: bool = False) -> str:
-    """The text of a file, or of standard input for `-`, with no byte order mark and with Unix line ends."""
+def read_bytes(path: FilePath, limit: int = MAX_FILE_BYTES) -> bytes:
+    """The content of a file, or of standard input for `-`."""
     source = source_name(path)
     try:
         if os.fspath(path) == "-":
@@ -48,29 +41,30 @@ def read_text(path: FilePath, limit: int = MAX_FILE_BYTES, *, allow_nul: bool = 
     for magic, kind in _COMPRESSED.items():
         if data.startswith(magic):
             raise InputError(f"compressed with {kind}; unpack it first", source)
-    text = _decode(data, source).lstrip("\ufeff")
+    return data
+
+
+def read_text(path: FilePath, limit: int = MAX_FILE_BYTES, *, allow_nul: bool = False) -> str:
+    """A file that a person may have typed or edited."""
+    return typed_text(read_bytes(path, limit), source_name(path), allow_nul=allow_nul)
+
+
+def typed_text(data: bytes, source: str, *, allow_nul: bool = False) -> str:
+    """With no byte order mark, and with Unix line ends. Flux's Python lacks the library, so it must not come here."""
+    from charset_normalizer import from_bytes
+
+    # Its own ranking is made for prose, and misreads a few words of YAML. So the first encoding that fits is taken.
+    encodings = [json.detect_encoding(data).removesuffix("-sig").replace("-", "_"), "cp1252", "latin_1"]
+    readings = from_bytes(data, cp_isolation=encodings, threshold=float("inf"), preemptive_behaviour=False)
+    text = str(min(readings, key=lambda reading: encodings.index(reading.encoding))).lstrip("\ufeff")
     if "\0" in text and not allow_nul:
-        raise InputError("holds binary data, not text", source)
+        raise InputError("holds binary data, or UTF-16 that is truncated", source)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_up_to(file: BinaryIO, size: int) -> bytes:
     """In pieces, since `read(size)` sets aside all of that for even the smallest file."""
     return b"".join(islice(iter(lambda: file.read(_PIECE), b""), -(-size // _PIECE)))
-
-
-def _decode(data: bytes, source: str) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and len(data) >= 4:
-        # Without a mark, UTF-16 shows as ASCII with every other byte zero.
-        zeros = "".join("x" if byte else "0" for byte in data[:4])
-        encoding = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise InputError(f"broken {encoding.upper()} at byte {error.start}; is it truncated?", source) from None
-        return data.decode("cp1252", errors="replace")
 
 
 def write_atomic(path: FilePath, text: str, mode: int | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from importlib import import_module
 
 import click
@@ -65,6 +66,11 @@ def cli() -> None:
       rverify run --max-sessions 4 -- ./encode   share this machine's GPUs
       eval "$(_RVERIFY_COMPLETE=bash_source rverify)"   shell completion (also zsh_, fish_)
     """
+
+
+def load_typed_command(words: Sequence[str]) -> None:
+    """Do the imports of the command that is about to run."""
+    cli.get_command(click.Context(cli), words[0] if words else "")
 
 
 def run_typed_command() -> int | None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
 
 from rverify.base.errors import RverifyError
 from rverify.base.text import printable
@@ -19,10 +17,12 @@ def main() -> None:
     gc.disable()
     try:
         try:
-            work = _load(sys.argv[1:])
+            from rverify.cli.group import load_typed_command, run_typed_command
+
+            load_typed_command(sys.argv[1:])
             gc.freeze()
             gc.enable()
-            status = work()
+            status = run_typed_command()
         finally:
             gc.freeze()
             sys.stdout.flush()
@@ -35,14 +35,3 @@ def main() -> None:
         print("rverify:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
         status = getattr(error, "status", 2)
     sys.exit(status)
-
-
-def _load(words: list[str]) -> Callable[[], int | None]:
-    if words[:1] == ["check"]:
-        from rverify.cli.commands.checking import plain_options, run_check
-
-        if (options := plain_options(words[1:])) is not None:
-            return partial(run_check, **options)
-    from rverify.cli.group import run_typed_command
-
-    return run_typed_command

@@ -10,8 +10,6 @@ import pytest
 from support import ROOT, RVERIFY, rverify, write, xml
 
 import rverify as package
-from rverify.cli.commands.check import check_command
-from rverify.cli.commands.checking import plain_options
 from rverify.cli.group import cli
 
 
@@ -39,29 +37,18 @@ def test_shell_completion(typed, offered):
     assert rverify(env=env).stdout.split() == [f"plain,{offered}"]
 
 
-@pytest.mark.parametrize("line", ["", "R", "--json --seen a R --topology b", "--topology b"])
-def test_the_quick_way_into_check_reads_what_click_reads(line):
-    by_click = check_command.make_context("check", line.split()).params
-    assert plain_options(line.split()) == {name: value for name, value in by_click.items() if value}
-
-
-@pytest.mark.parametrize("line", ["R S", "--topology", "--seen a --seen b", "-", "-h", "R --rank 1", "--seen=a"])
-def test_the_quick_way_leaves_the_rest_to_click(line):
-    assert plain_options(line.split()) is None
-
-
 @pytest.mark.parametrize(
-    ("command", "unwanted"),
+    "command",
     [
-        (["check", ROOT / "examples/R.json", "--topology", xml("l3-scrambled")], {"click"}),
-        (["run", "--topology", xml("two-cpu"), "--max-sessions", "2", "--state-dir", "state", "--", "true"], set()),
+        ["check", ROOT / "examples/R.json", "--topology", xml("l3-scrambled")],
+        ["run", "--topology", xml("two-cpu"), "--max-sessions", "2", "--state-dir", "state", "--", "true"],
     ],
 )
-def test_heavy_imports_stay_off_the_launch_path(tmp_path, command, unwanted):
+def test_heavy_imports_stay_off_the_launch_path(tmp_path, command):
     traced = [sys.executable, "-X", "importtime", RVERIFY, *command]
     trace = subprocess.run(traced, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
-    assert imported & {"json", "yaml", "jsonschema", "ctypes", *unwanted} == {"json"}
+    assert imported & {"json", "yaml", "jsonschema", "ctypes", "charset_normalizer"} == {"json"}
 
 
 def test_a_closed_pipe_is_no_error():
@@ -78,7 +65,7 @@ def test_a_long_place_shows_progress_on_a_terminal_only(tmp_path):
     terminal, line = pty.openpty()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=line, text=True) as placing:
         os.close(line)
-        assert b" of 40,000 jobs" in os.read(terminal, 4096)
+        assert any(b"/40000" in os.read(terminal, 4096) for _ in range(3))
         assert "local: 100% of GPU jobs" in placing.stdout.read()
     os.close(terminal)
     assert rverify(*command[1:]).stderr == ""

@@ -10,6 +10,7 @@ import pytest
 import yaml
 from support import FIXTURES, ROOT, RVERIFY, rverify, write, xml
 
+from rverify import load_jobs, load_topology
 from rverify.base.units import parse_duration, parse_size
 
 EXAMPLES, NODE = ROOT / "examples", xml("l3-scrambled")
@@ -41,6 +42,18 @@ def test_what_no_reader_can_take(tmp_path, clean, command):
         assert f"{tmp_path / 'bad'}: " in (said := rverify(*command, tmp_path / "bad", status=2).stderr)
         assert cause in said
     assert "No such file" in rverify(*command, tmp_path / "absent", status=2).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["a", "é", "®", "“a”", "Zoë €"])
+def test_a_few_words_keep_their_letters(tmp_path, encoding, name):
+    for text in (f"name: {name}", f'{{"name": "{name}"}}'):
+        (tmp_path / "jobs").write_bytes(text.encode(encoding))
+        assert load_jobs(tmp_path / "jobs")[0].job.name == name
+    (tmp_path / "xml").write_bytes(
+        NODE.read_text().replace('"GPUModel" value="', f'"GPUModel" value="{name}').encode(encoding)
+    )
+    assert load_topology(tmp_path / "xml").gpus[0].model.startswith(name)
 
 
 def test_r_as_yaml_or_with_tabs():

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from collections.abc import Sequence
 
 import click
 
-from rverify.cli.commands.checking import run_check
+from rverify.base.errors import InputError
 from rverify.cli.options.common import PATH, json_option
+from rverify.cli.options.inputs import one_stdin, topologies_or_live
+from rverify.cli.render.terminal import finish_with_report
+from rverify.rspec.resource_set import load_resource_set
+from rverify.topology.reader import load_topology
+from rverify.verify.check import check
+from rverify.verify.findings import Report
 
 
 @click.command("check")
@@ -19,7 +26,16 @@ from rverify.cli.options.common import PATH, json_option
 @click.option("--relative-gpus", is_flag=True, help="GPU ids count within the parent, as under device cgroups.")
 @click.option("--env", "env_file", type=PATH, metavar="FILE", help="A saved `env` listing whose masks to check.")
 @json_option
-def check_command(**options: Any) -> None:
+def check_command(
+    r_file: str | None,
+    topology: str | None,
+    seen: str | None,
+    parents: Sequence[str],
+    rank: int | None,
+    relative_gpus: bool,
+    env_file: str | None,
+    as_json: bool,
+) -> None:
     """Verify an allocation against the hardware and its parents.
 
     With no R, verifies the Flux or Slurm job that it runs in, up to the outermost allocation. Exits 1 on an error.
@@ -31,4 +47,31 @@ def check_command(**options: Any) -> None:
       rverify check inner.json --parent outer.json --topology xml-dir/ --env env.txt
       flux run -n1 -g2 rverify check
     """
-    run_check(**options)
+    one_stdin(r_file, topology, seen, env_file, *parents)
+    if r_file is None:
+        if seen or parents or env_file or relative_gpus or rank is not None:
+            raise InputError("give the R to check; without one, only --topology and --json apply")
+        report = _current_job(topology)
+    else:
+        report = check(
+            load_resource_set(r_file),
+            None if seen and topology is None else topologies_or_live(topology),
+            seen=load_topology(seen) if seen else None,
+            parents=[load_resource_set(parent) for parent in parents],
+            rank=rank,
+            relative_gpus=relative_gpus,
+            env=_saved_environment(env_file) if env_file else None,
+        )
+    finish_with_report(report, as_json)
+
+
+def _current_job(topology: str | None) -> Report:
+    from rverify.plugins.current_job import check_current_job
+
+    return check_current_job(os.environ, load_topology(topology) if topology else None)
+
+
+def _saved_environment(path: str) -> dict[str, str]:
+    from rverify.verify.saved_env import load_environment
+
+    return load_environment(path)

@@ -13,7 +13,7 @@ from rverify.base.files import write_atomic
 from rverify.base.text import named_ids, plural, printable
 from rverify.cli.options.common import PATH, json_option
 from rverify.cli.options.inputs import one_stdin
-from rverify.cli.render.terminal import Progress, labelled, verdict
+from rverify.cli.render.terminal import labelled, progress_bar, verdict
 from rverify.harness.faults import FAULTS
 from rverify.harness.judge import Verdict
 from rverify.harness.nest import BACKENDS, NestResult, nest
@@ -65,7 +65,7 @@ def nest_command(
     if scenario and random_trees:
         raise click.UsageError("give a SCENARIO or --random, not both")
     given = load_scenario(scenario) if scenario else None
-    with Progress("trees") as progress:
+    with progress_bar("trees") as progress:
         result = nest(topology, given, random_trees=0 if given else random_trees or 10, progress=progress, **options)
     click.echo(json.dumps(result.to_dict()) if as_json else "\n".join(_text(result)))
     if junit:

@@ -14,7 +14,7 @@ from rverify.base.units import format_duration
 from rverify.cli.options.common import PATH, json_option
 from rverify.cli.options.inputs import one_stdin, topologies_or_live
 from rverify.cli.options.policy import PolicyFlags, policy_options, warn
-from rverify.cli.render.terminal import Progress, labelled, table
+from rverify.cli.render.terminal import labelled, progress_bar, table
 from rverify.formats.job_list import load_jobs
 from rverify.placement.simulate.simulator import Outcome, Placement, place
 from rverify.rspec.hostlist import Hostlist
@@ -50,7 +50,7 @@ def place_command(
     if nodes and not isinstance(cluster, Topology):
         raise click.UsageError("--nodes copies one topology; a directory already names its nodes")
     policy = flags.resolve([cluster] if isinstance(cluster, Topology) else cluster.values())
-    with Progress("jobs") as progress:
+    with progress_bar("jobs") as progress:
         result = place(jobs, cluster, policy, nodes=nodes, progress=progress)
     warn(result.warnings, flags.policy_file)
     click.echo(json.dumps(result.to_dict()) if as_json else _text(result, None if show_all else _MOST_ROWS))

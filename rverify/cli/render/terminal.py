@@ -6,12 +6,17 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NoReturn
+
+import click
 
 from rverify.base.text import plural, printable
 
 if TYPE_CHECKING:
+    from click._termui_impl import ProgressBar
+
     from rverify.verify.findings import Report
 
 _BOLD, _RED, _GREEN, _YELLOW = "1", "1;31", "1;32", "1;33"
@@ -60,23 +65,20 @@ def finish_with_report(report: Report, as_json: bool) -> NoReturn:
     sys.exit(0 if report.ok else 1)
 
 
-class Progress:
-    """A line on stderr that shows only on a terminal, and only once the work has taken a moment."""
+@contextmanager
+def progress_bar(noun: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of (done, total). The bar shows only on a terminal, once the work has taken a moment."""
+    due = time.monotonic() + 0.3 if sys.stderr.isatty() else float("inf")
+    bars: list[ProgressBar[int]] = []
 
-    def __init__(self, noun: str) -> None:
-        self._noun = noun
-        self._due = time.monotonic() + 0.3 if sys.stderr.isatty() else float("inf")
-        self._shown = False
+    def advance(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due or (bars and done == total):
+            due = time.monotonic() + 0.1
+            if not bars:
+                bar = click.progressbar(length=total, label=noun, show_pos=True, file=sys.stderr)
+                bars.append(stack.enter_context(bar))
+            bars[0].update(done - bars[0].pos)
 
-    def __call__(self, done: int, total: int) -> None:
-        if time.monotonic() >= self._due:
-            self._due, self._shown = time.monotonic() + 0.1, True
-            bar = "#" * (30 * done // max(total, 1))
-            print(f"\r[{bar:-<30}] {done:,} of {total:,} {self._noun}", end="", file=sys.stderr, flush=True)
-
-    def __enter__(self) -> Progress:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    with ExitStack() as stack:
+        yield advance

@@ -171,7 +171,7 @@ class Policy:
     def from_dict(cls, data: Mapping[str, Any]) -> Policy:
         if data.get("version", 1) != 1:
             raise InputError(f"the stored policy has version {data['version']!r}; upgrade rverify to read it")
-        policy: Policy = record(cls).parse(data)
+        policy: Policy = record(Policy).parse(data)
         return replace(policy, data={"version": 1, **data})
 
     def overlaid(self, overlay: Mapping[str, Any]) -> Policy:
