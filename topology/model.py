@@ -108,6 +108,12 @@ class Topology:
             raise InputError(f"there is no GPU {gpu_id}: {self.host or 'the node'} has {present}")
         return self._gpus_by_id[gpu_id]
 
+    def nic(self, name: str) -> Nic:
+        for nic in self.nics:
+            if nic.name == name:
+                return nic
+        raise InputError(f"{self.host or 'the node'} has no NIC {name!r}")
+
     def pus_of(self, cores: IdSet) -> IdSet:
         """The operating system's CPU numbers for those of these cores that exist."""
         return IdSet.union(self.cores[core].pus for core in cores & self.core_ids)

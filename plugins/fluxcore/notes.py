@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rverify.base.errors import InputError
-from rverify.binding.environment import nic_variables
-from rverify.binding.runtimes import counts_intel_tiles
+from rverify.binding import fabrics, intel
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 
@@ -44,16 +43,13 @@ def launch_table(view: Topology, accessible: IdSet | None, *, simulated: bool, c
         }
         for gpu in view.gpus
     ]
-    nics = {
-        nic.name: {"kind": nic.kind, "device": next(iter(nic_variables(view, [nic.name]).values()))}
-        for nic in view.nics
-    }
+    nics = {nic.name: {"kind": nic.kind, "device": fabrics.nic_entry(nic)} for nic in view.nics}
     table = {
         "version": VERSION,
         "simulated": simulated,
         "constrained": constrained,
         "accessible": None if accessible is None else list(accessible),
-        "intel_hierarchy": "FLAT" if counts_intel_tiles(view) else "COMPOSITE",
+        "intel_hierarchy": intel.hierarchy(view),
         "vendors": view.vendors,
         "gpus": gpus,
         "nics": nics,

@@ -12,7 +12,6 @@ import os
 import re
 import sys
 import syslog
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,12 @@ from typing import Any
 from rverify.base.errors import InputError, RverifyError
 from rverify.base.files import write_atomic
 from rverify.base.text import named_ids, printable
-from rverify.binding.environment import nic_variables
-from rverify.binding.nics import MaxHca, NicChooser, parse_max_hca
+from rverify.binding.nics import MaxHca, parse_max_hca
 from rverify.plugins.slurm.conf import SlurmConf
 from rverify.plugins.slurm.hardware import missing_hardware
 from rverify.plugins.slurm.scontrol import scontrol
 from rverify.plugins.slurm.step import gpu_files
+from rverify.plugins.slurm.task_table import task_table
 from rverify.plugins.slurm.traps import NodeConfig
 from rverify.rspec.idset import IdSet
 from rverify.topology.live import live_topology
@@ -98,26 +97,12 @@ def _max_hca(settings: Mapping[str, Any]) -> MaxHca:
 
 def _write_task_table(settings: Mapping[str, Any], topology: Topology, conf: SlurmConf, host: str) -> None:
     """All that the TaskProlog needs, so that it parses no XML and asks nobody."""
-    limit, chooser, use = _max_hca(settings), NicChooser(topology), Counter[str]()
-    files, gpus = gpu_files(topology, conf, host), []
-    for gpu in topology.gpus:
-        nics = () if limit == "inf" else chooser.choose([gpu.id], limit, use if isinstance(limit, int) else None)
-        use.update(nics)
-        file = str(files[gpu.id]) if gpu.id in files else None
-        gpus.append(
-            {
-                "vendor": gpu.vendor,
-                "index": gpu.index,
-                "uuid": gpu.uuid,
-                "file": file,
-                "nics": nic_variables(topology, nics),
-            }
-        )
+    table = task_table(topology, gpu_files(topology, conf, host), _max_hca(settings))
     folder = Path(settings["state_dir"])
     folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     if folder.stat().st_uid != os.geteuid() or folder.stat().st_mode & 0o022:
         raise InputError("others can write to this directory, so nothing is put there", str(folder))
-    write_atomic(folder / f"{host}.json", json.dumps({"version": VERSION, "gpus": gpus}), 0o644)
+    write_atomic(folder / f"{host}.json", json.dumps(table), 0o644)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rverify.binding.devices import device_files, is_denied
 from rverify.binding.masks import read_masks
-from rverify.binding.runtimes import ROCR_MASK, STACKED_ON_ROCR
+from rverify.binding.runtimes import without_stacked_masks
 from rverify.plugins.slurm.conf import SlurmConf, find_conf, gpu_ids
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
@@ -35,8 +35,6 @@ def opening_gpus(node: Topology, env: Mapping[str, str]) -> IdSet | None:
 def step_gpus(node: Topology, env: Mapping[str, str]) -> tuple[IdSet, IdSet | None]:
     """The GPUs that Slurm gave this process, and those that open."""
     accessible = opening_gpus(node, env)
-    if all(gpu.vendor == "amd" for gpu in node.gpus) and ROCR_MASK in env:
-        env = {name: value for name, value in env.items() if name not in STACKED_ON_ROCR}
-    selection = read_masks(node, env, accessible)
+    selection = read_masks(node, without_stacked_masks(node, env), accessible)
     # Slurm sets no mask for a job without GPUs, and that must not read as all of them.
     return selection.gpus if selection.variables else IdSet(), accessible

@@ -9,16 +9,15 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Container, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.binding import runtimes as rt
+from rverify.binding import fabrics, runtimes
 
 if TYPE_CHECKING:
+    from rverify.binding.rules import VendorRules
     from rverify.topology.model import Gpu, Topology
 
-MPS_THREADS = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
-MPS_MEMORY = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 _MIB = 1 << 20
 
 
@@ -40,7 +39,7 @@ class Environment(NamedTuple):
         """A copy of `inherited` with the change made."""
         return {**{name: value for name, value in inherited.items() if name not in self.unset}, **self.set}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {"set": dict(self.set), "unset": list(self.unset)}
 
     def to_shell(self) -> str:
@@ -66,42 +65,34 @@ def job_environment(
     shares: by GPU id, for a shared request; gives the MPS limits.
     selectors: by GPU id, the variable that a policy declares for that device.
     """
-    wanted = frozenset(gpus)
-    vendors = {vendor: rt.numbering(topology, vendor, accessible) for vendor in topology.vendors}
-    chosen = {vendor: {i: g for i, g in found.items() if g.id in wanted} for vendor, found in vendors.items()}
+    wanted, rules = frozenset(gpus), runtimes.node_rules(topology)
+    numbered = {vendor: runtimes.numbering(topology, vendor, accessible) for vendor in topology.vendors}
+    chosen = {vendor: {i: g for i, g in found.items() if g.id in wanted} for vendor, found in numbered.items()}
     _require_all(wanted, chosen, topology)
 
-    variables: dict[str, str] = {}
-    if "nvidia" in chosen or not wanted:
-        variables.update(_nvidia(chosen.get("nvidia", {}), shares or {}))
-    if "amd" in chosen:
-        variables[rt.ROCR_MASK] = _join(chosen["amd"]) or rt.NO_DEVICE
-        if chosen["amd"] and rt.CUDA_MASK in variables:
-            # HIP would otherwise read the mask that is meant for the NVIDIA cards.
-            variables[rt.HIP_MASK] = _join(range(len(chosen["amd"])))
-    if "intel" in chosen:
-        variables[rt.ZE_MASK] = _join(chosen["intel"]) or rt.NO_ZE_DEVICE
-        variables[rt.ZE_HIERARCHY] = "FLAT" if rt.counts_intel_tiles(topology) else "COMPOSITE"
-        variables[rt.ZE_ORDER] = "1"
-    variables = {**_declared(chosen, selectors or {}), **variables, **nic_variables(topology, nics)}
-    stale = rt.STACKED_ON_ROCR if "amd" in chosen else ()
-    return Environment(variables, tuple(name for name in stale if name not in variables))
+    variables = _declared(rules.vendors, chosen, selectors or {})
+    variables.update({} if wanted else rules.without_gpus)
+    fixed = runtimes.fixed_entries(topology)
+    for vendor in rules.vendors:
+        own = chosen[vendor.vendor]
+        if not own:
+            variables.update(vendor.hidden)
+            continue
+        by_uuid = all(gpu.id in fixed for gpu in own.values())
+        variables[vendor.mask] = _join(fixed[gpu.id] if by_uuid else index for index, gpu in own.items())
+        variables.update(vendor.settings)
+        variables.update(_limits(vendor, own.values(), shares or {}))
+        if vendor.shield and vendor.borrowed in variables:
+            variables[vendor.shield] = _join(range(len(own)))
+    variables.update(nic_variables(topology, nics))
+    return Environment(variables, tuple(name for name in rules.stale if name not in variables))
 
 
 def nic_variables(topology: Topology, nics: Iterable[str]) -> dict[str, str]:
-    """What restricts UCX, NCCL and libfabric's Slingshot provider to these NICs."""
-    by_name = {nic.name: nic for nic in topology.nics}
-    selected = [by_name[name] for name in nics]
-    ports = [f"{nic.name}:{nic.port or 1}" for nic in selected if nic.kind == "openfabrics"]
-    # Slingshot's network interface hsnN (or hsiN) belongs to the device cxiN.
-    cxi = [re.sub(r"^hs[in](?=\d+$)", "cxi", nic.name) for nic in selected if nic.kind == "slingshot"]
-    variables = {}
-    if ports:
-        variables["UCX_NET_DEVICES"] = _join(ports)
-        variables["NCCL_IB_HCA"] = "=" + _join(ports)  # without "=", mlx5_1 matches mlx5_10 too
-    if cxi:
-        variables["FI_CXI_DEVICE_NAME"] = _join(cxi)
-    return variables
+    """What restricts the network libraries to these NICs."""
+    selected = [topology.nic(name) for name in nics]
+    entries = {rule: [fabrics.nic_entry(nic) for nic in selected if nic.kind == rule.kind] for rule in fabrics.RULES}
+    return {rule.variable: rule.prefix + _join(listed) for rule, listed in entries.items() if listed}
 
 
 def _require_all(wanted: frozenset[int], chosen: Mapping[str, Mapping[int, Gpu]], topology: Topology) -> None:
@@ -115,25 +106,23 @@ def _require_all(wanted: frozenset[int], chosen: Mapping[str, Mapping[int, Gpu]]
     raise InputError(f"{topology.host or 'the node'} has no GPU {first}: {present}")
 
 
-def _nvidia(gpus: Mapping[int, Gpu], shares: Mapping[int, Share]) -> dict[str, str]:
-    if not gpus:
-        return {rt.CUDA_MASK: rt.NO_DEVICE}
-    # CUDA takes a MIG instance by UUID only, and a list cannot mix UUIDs with indexes.
-    uuids = [gpu.uuid for gpu in gpus.values() if gpu.uuid]
-    by_uuid = len(uuids) == len(gpus) and any(uuid.startswith("MIG-") for uuid in uuids)
-    variables = {rt.CUDA_MASK: _join(uuids if by_uuid else gpus), rt.CUDA_ORDER: "PCI_BUS_ID"}
-    held = {position: shares[gpu.id] for position, gpu in enumerate(gpus.values()) if gpu.id in shares}
-    # MPS has one percentage for all of a process's devices, so the smallest share decides.
+def _limits(vendor: VendorRules, gpus: Iterable[Gpu], shares: Mapping[int, Share]) -> dict[str, str]:
+    held = {position: shares[gpu.id] for position, gpu in enumerate(gpus) if gpu.id in shares}
+    variables = {}
+    # There is one percentage for all of a process's devices, so the smallest share decides.
     percent = min((-(-100 * share.sessions // share.max_sessions) for share in held.values()), default=100)
-    if percent < 100:
-        variables[MPS_THREADS] = str(percent)
+    if vendor.compute_limit and percent < 100:
+        variables[vendor.compute_limit] = str(percent)
     caps = [f"{position}={-(-share.memory // _MIB)}M" for position, share in held.items() if share.memory]
-    if caps:
-        variables[MPS_MEMORY] = _join(caps)
+    if vendor.memory_limit and caps:
+        variables[vendor.memory_limit] = _join(caps)
     return variables
 
 
-def _declared(chosen: Mapping[str, Mapping[int, Gpu]], selectors: Mapping[int, str]) -> dict[str, str]:
+def _declared(
+    vendors: Iterable[VendorRules], chosen: Mapping[str, Mapping[int, Gpu]], selectors: Mapping[int, str]
+) -> dict[str, str]:
+    stacked = {(vendor.vendor, name) for vendor in vendors for name in vendor.stacked}
     indexes: dict[str, list[int]] = {}
     for vendor, gpus in chosen.items():
         for position, (index, gpu) in enumerate(gpus.items()):
@@ -142,7 +131,7 @@ def _declared(chosen: Mapping[str, Mapping[int, Gpu]], selectors: Mapping[int, s
                 continue
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise InputError(f"{name!r} cannot select a GPU: it is not the name of an environment variable")
-            indexes.setdefault(name, []).append(position if vendor == "amd" and name in rt.STACKED_ON_ROCR else index)
+            indexes.setdefault(name, []).append(position if (vendor, name) in stacked else index)
     return {name: _join(values) for name, values in indexes.items()}
 
 

@@ -1,31 +1,59 @@
-"""The vendors' variables, and how their runtimes number GPUs."""
+"""The vendors' runtimes behind one interface, and how they number GPUs."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING, Protocol
+
+from rverify.binding import amd, fabrics, intel, nvidia
+from rverify.binding.rules import NodeRules, VendorRules
 
 if TYPE_CHECKING:
-    from collections.abc import Container
-
+    from rverify.binding.mask_reader import Devices, MaskReader
     from rverify.topology.model import Gpu, Topology
 
-CUDA_MASK = "CUDA_VISIBLE_DEVICES"
-CUDA_ORDER = "CUDA_DEVICE_ORDER"
-ROCR_MASK = "ROCR_VISIBLE_DEVICES"
-HIP_MASK = "HIP_VISIBLE_DEVICES"
-OPENCL_MASK = "GPU_DEVICE_ORDINAL"
-ZE_MASK = "ZE_AFFINITY_MASK"
-ZE_HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
-ZE_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
 
-STACKED_ON_ROCR = (HIP_MASK, CUDA_MASK, OPENCL_MASK)
-"""On AMD GPUs these count within what ROCR_VISIBLE_DEVICES left."""
+class Runtime(Protocol):
+    """What each vendor's file provides."""
 
-MASK_VARIABLES = (CUDA_MASK, ROCR_MASK, HIP_MASK, OPENCL_MASK, ZE_MASK)
+    @property
+    def MASKS(self) -> tuple[str, ...]: ...
 
-NO_DEVICE = "-1"
-# Level Zero takes an empty mask for "all" and skips an index that does not exist.
-NO_ZE_DEVICE = "9999"
+    def rules(self, topology: Topology) -> VendorRules: ...
+
+    def uuid_entry(self, gpu: Gpu) -> str | None:
+        """The GPU's UUID as a mask spells it."""
+
+    def visible(self, reader: MaskReader, devices: Devices) -> list[Gpu | None]:
+        """Those of the vendor's devices that the reader's environment leaves to a process."""
+
+
+RUNTIMES: Mapping[str, Runtime] = {"nvidia": nvidia, "amd": amd, "intel": intel}
+MASK_VARIABLES = tuple(name for runtime in RUNTIMES.values() for name in runtime.MASKS)
+
+
+def node_rules(topology: Topology) -> NodeRules:
+    vendors = tuple(runtime.rules(topology) for vendor, runtime in RUNTIMES.items() if vendor in topology.vendors)
+    stale = tuple(name for vendor in vendors for name in vendor.stacked)
+    return NodeRules(vendors, fabrics.RULES, without_gpus=nvidia.rules(topology).hidden, stale=stale)
+
+
+def uuid_entry(gpu: Gpu) -> str | None:
+    return RUNTIMES[gpu.vendor].uuid_entry(gpu) if gpu.vendor in RUNTIMES else None
+
+
+def fixed_entries(topology: Topology) -> dict[int, str]:
+    """By GPU id, the UUIDs that masks must use. CUDA takes a MIG instance by no index, and no list mixes the two."""
+    vendors = {gpu.vendor for gpu in topology.gpus if (gpu.uuid or "").startswith("MIG-")}
+    return {gpu.id: entry for gpu in topology.gpus if gpu.vendor in vendors and (entry := uuid_entry(gpu))}
+
+
+def without_stacked_masks(topology: Topology, env: Mapping[str, str]) -> Mapping[str, str]:
+    """What is left of a manager's masks once the TaskProlog has cleared those that would count within another."""
+    vendors = node_rules(topology).vendors
+    if len(vendors) != 1 or vendors[0].mask not in env:
+        return env
+    return {name: value for name, value in env.items() if name not in vendors[0].stacked}
 
 
 def numbering(topology: Topology, vendor: str, accessible: Container[int] | None = None) -> dict[int, Gpu]:
@@ -42,8 +70,3 @@ def numbering(topology: Topology, vendor: str, accessible: Container[int] | None
         for gpu in gpus
         if gpu.id in accessible
     }
-
-
-def counts_intel_tiles(topology: Topology) -> bool:
-    """Whether the topology's Intel GPUs are tiles (Level Zero's FLAT) and not whole cards (COMPOSITE)."""
-    return any(gpu.vendor == "intel" and gpu.partition is not None for gpu in topology.gpus)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rverify.base.errors import InputError
-from rverify.binding import runtimes
+from rverify.binding import intel, nvidia, runtimes
 from rverify.harness.flux_instance import FluxInstance
 from rverify.harness.observed import Observed, on_nodes
 from rverify.harness.scenario import Scenario, Wanted
@@ -16,7 +16,7 @@ from rverify.rspec.resource_set import ResourceSet
 from rverify.topology.model import Topology
 from rverify.topology.reader import load_topology, parse_topology
 
-_VARIABLES = [*runtimes.MASK_VARIABLES, runtimes.CUDA_ORDER, runtimes.ZE_HIERARCHY]
+_VARIABLES = [*runtimes.MASK_VARIABLES, nvidia.ORDER, intel.HIERARCHY]
 
 
 class FluxBackend:

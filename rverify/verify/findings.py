@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
-
-ERROR, WARNING = "error", "warning"
+from rverify.topology.faults import ERROR as ERROR
+from rverify.topology.faults import WARNING as WARNING
+from rverify.topology.faults import Fault as Fault
 
 
 class Finding(NamedTuple):
-    """One fault. `code` is stable; `ids` are the cores, GPUs or ranks that it is about."""
+    """A fault, and the ranks that have it. `code` is stable; `ids` are the cores, GPUs or ranks that it is about."""
 
     code: str
     severity: str
@@ -21,15 +22,6 @@ class Finding(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._asdict(), "ranks": str(self.ranks), "ids": str(self.ids)}
-
-
-class Fault(NamedTuple):
-    """A finding that does not know its ranks yet."""
-
-    code: str
-    severity: str
-    ids: IdSet
-    detail: str
 
 
 class Allocation(NamedTuple):

@@ -72,18 +72,16 @@ def against_environment(
     selection = read_masks(node, env, accessible)
     expected = gpus & node.gpu_ids
     wrong = selection.gpus - expected
-    if not (per_task and selection.gpus):
+    if selection.is_resolved and not (per_task and selection.gpus):
         wrong |= expected - selection.gpus
-    causes = [problem.message for problem in selection.problems if problem.severity == ERROR]
+    causes = [problem.detail for problem in selection.problems if problem.severity == ERROR]
     if wrong or causes:
         masks = " and ".join(f"{name}={env[name][:80]}" for name in selection.variables)
         selects = f"with {masks}, a process sees" if masks else "no mask is set, so a process sees"
         detail = f"{selects} {named_ids('GPU', selection.gpus)}; the job holds {named_ids('GPU', expected)}."
         cure = [f"Set it with: rverify env --gpus {expected}"] if expected and not causes else []
         yield Fault("env-mismatch", ERROR if expected or masks else WARNING, wrong, "\n".join([detail, *causes, *cure]))
-    for problem in selection.problems:
-        if problem.severity == WARNING:
-            yield Fault("env-ambiguous", WARNING, expected, problem.message)
+    yield from (problem._replace(ids=expected) for problem in selection.problems if problem.severity == WARNING)
 
 
 def _view_by_number(held: Holding, seen: Topology) -> Iterator[Fault]:

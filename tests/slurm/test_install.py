@@ -61,6 +61,17 @@ def test_the_task_prolog_keeps_the_users_nics_and_never_sets_a_mask(site):
     assert hook(site, "task-prolog", ROCR_VISIBLE_DEVICES="1", FI_CXI_DEVICE_NAME="mine").stdout.split() == ["task"]
 
 
+def test_the_task_prolog_reads_a_table_of_version_1(site):
+    install(site)
+    nics = {"UCX_NET_DEVICES": "mlx5_0:1,mlx5_1:1", "NCCL_IB_HCA": "=mlx5_0:1,mlx5_1:1"}
+    gpus = [{"vendor": "amd", "index": n, "uuid": None, "file": None, "nics": nics if n else {}} for n in (0, 1)]
+    (site / "tables").mkdir()
+    write(site / "tables/n.json", {"version": 1, "gpus": gpus})
+    said = hook(site, "task-prolog", ROCR_VISIBLE_DEVICES="1", CUDA_VISIBLE_DEVICES="1").stdout.splitlines()
+    assert said[0] == "unset CUDA_VISIBLE_DEVICES"
+    assert {f"export {name}={value}" for name, value in nics.items()} <= set(said)
+
+
 def test_root_hooks_take_nothing_from_the_jobs_environment(site):
     install(site)
     write(site / "json.py", f"open('{site}/loaded', 'w')")

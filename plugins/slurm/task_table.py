@@ -1,0 +1,48 @@
+"""The table that the Prolog and the health check leave for the TaskProlog: a node's GPUs, NICs and binding rules."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rverify.binding import fabrics, intel
+from rverify.binding.nics import MaxHca, NicChooser
+from rverify.binding.runtimes import node_rules, uuid_entry
+from rverify.topology.model import Gpu, Topology
+
+VERSION = 2
+
+
+def task_table(topology: Topology, files: Mapping[int, Path], max_hca: MaxHca) -> dict[str, object]:
+    """As JSON. `files` has each GPU's device file, by id."""
+    chooser, use = NicChooser(topology), Counter[str]()
+    gpus = []
+    for gpu in topology.gpus:
+        names = () if max_hca == "inf" else chooser.choose([gpu.id], max_hca, use if isinstance(max_hca, int) else None)
+        use.update(names)
+        nics: dict[str, list[str]] = {}
+        for nic in map(topology.nic, names):
+            nics.setdefault(nic.kind, []).append(fabrics.nic_entry(nic))
+        gpus.append(_row(gpu, str(files[gpu.id]) if gpu.id in files else None, nics))
+    return {"version": VERSION, "rules": node_rules(topology).to_dict(), "gpus": gpus}
+
+
+def from_version_1(table: Mapping[str, Any]) -> dict[str, object]:
+    """Version 1 had no rules, and listed each GPU's NICs by variable."""
+    gpus = [Gpu(at, old["index"], old["vendor"], uuid=old["uuid"]) for at, old in enumerate(table["gpus"])]
+    rows = [_row(gpu, old["file"], _by_kind(old["nics"])) for gpu, old in zip(gpus, table["gpus"])]
+    rules = node_rules(Topology(None, (), tuple(gpus)))
+    # Nor did it say whether Intel's GPUs are tiles, so the runtime keeps its own default.
+    vendors = tuple(vendor._replace(settings={}) if vendor.mask == intel.MASK else vendor for vendor in rules.vendors)
+    return {"version": VERSION, "rules": rules._replace(vendors=vendors).to_dict(), "gpus": rows}
+
+
+def _by_kind(variables: Mapping[str, str]) -> dict[str, list[str]]:
+    present = (rule for rule in fabrics.RULES if rule.variable in variables)
+    return {rule.kind: variables[rule.variable].removeprefix(rule.prefix).split(",") for rule in present}
+
+
+def _row(gpu: Gpu, file: str | None, nics: Mapping[str, Sequence[str]]) -> dict[str, object]:
+    return {"vendor": gpu.vendor, "index": gpu.index, "uuid": uuid_entry(gpu), "file": file, "nics": nics}
