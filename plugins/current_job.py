@@ -19,7 +19,7 @@ def check_current_job(env: Mapping[str, str] | None = None, topology: Topology |
 
         return check_flux_job(env, topology)
     if "SLURM_JOB_ID" in env:
-        from rverify.plugins.slurm.current_job import check_slurm_job
+        from rverify.plugins.slurm.jobs.current_job import check_slurm_job
 
         return check_slurm_job(env, topology)
     raise InputError("this is not inside a Flux or Slurm job; give the R to check, as in: rverify check R.json")

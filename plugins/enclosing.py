@@ -29,7 +29,7 @@ def usable_part(node: Topology, env: Mapping[str, str]) -> UsablePart:
     if ACCESSIBLE_VARIABLE in env:
         accessible: IdSet | None = IdSet.coerce(env[ACCESSIBLE_VARIABLE])
     elif "SLURM_JOB_ID" in env:
-        from rverify.plugins.slurm.step import step_gpus
+        from rverify.plugins.slurm.jobs.step import step_gpus
 
         return UsablePart(cores, *step_gpus(node, env))
     else:

@@ -84,7 +84,7 @@ if __name__ == "__main__":
         table = json.load(file)
     if table["version"] == 1:  # from before an upgrade; the next Prolog or health check replaces it
         sys.path.append(os.path.abspath(os.path.join(__file__, "..", "..", "..", "..")))
-        from rverify.plugins.slurm.task_table import from_version_1
+        from rverify.plugins.slurm.hooks.task_table import from_version_1
 
         table = from_version_1(table)
     if table["version"] == 2:

@@ -22,8 +22,9 @@ from rverify.base.errors import UnavailableError
 from rverify.base.files import FilePath
 from rverify.harness.sandbox import Sandbox
 from rverify.placement.model.policy import Policy
-from rverify.plugins.slurm.gres_conf import gres_conf, kind_of
-from rverify.plugins.slurm.install import HookSettings, hook_files
+from rverify.plugins.slurm.config.gres_conf import gres_conf, kind_of
+from rverify.plugins.slurm.hooks.install import hook_files
+from rverify.plugins.slurm.hooks.settings import HookSettings
 from rverify.topology.reader import load_topology
 
 PREFIX_VARIABLE = "RVERIFY_SLURM_PREFIX"

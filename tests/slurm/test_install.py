@@ -1,10 +1,14 @@
 """`slurm install`, and the scripts that it writes, run by hand."""
 
 import json
+import os
+import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from support import reported, rverify, write, xml
+from support import ROOT, reported, rverify, write, xml
 
 
 @pytest.fixture
@@ -102,3 +106,18 @@ def test_warn_only_logs_a_missing_gpu(site):
 def test_a_hook_that_shares_its_line_is_refused(site):
     write(site / "slurm.conf", "Prolog=/a Epilog=/b\n")
     assert "slurm.conf:1: put Prolog on a line of its own" in rverify("slurm", "install", site, status=2).stderr
+
+
+@pytest.mark.skipif("RVERIFY_RELEASED" not in os.environ, reason="RVERIFY_RELEASED does not name the last release")
+def test_hooks_that_the_release_installed_run_after_an_upgrade(site):
+    released, before = Path(os.environ["RVERIFY_RELEASED"]), contents(site)
+    flags = ("--topology", xml("unequal"), "--state-dir", site / "tables", "--log", site / "log", "--warn-only")
+    subprocess.run([released, "slurm", "install", site, *flags], check=True, capture_output=True)
+    for script in (site / "rverify").iterdir():  # as if this version had been installed over it
+        text = re.sub(r"\S+/bin/python\S*", sys.executable, script.read_text())
+        script.write_text(re.sub(r"\S+(?=/plugins/slurm/task_prolog.py)", str(ROOT / "rverify"), text))
+    assert hook(site, "health-check").returncode == 0
+    assert "gpu-missing: Slurm offers GPU 3" in (site / "log").read_text()
+    assert "export CUDA_DEVICE_ORDER=PCI_BUS_ID" in hook(site, "task-prolog", CUDA_VISIBLE_DEVICES="1").stdout
+    install(site, "--uninstall")
+    assert before.items() <= contents(site).items()

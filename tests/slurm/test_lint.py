@@ -4,9 +4,9 @@ import pytest
 from support import EVERY_XML, codes, limits, reported, rverify, write, xml
 
 from rverify import InputError, load_topology, parse_policy
-from rverify.plugins.slurm.conf import SlurmConf
-from rverify.plugins.slurm.gres_conf import gres_conf, kind_of
-from rverify.plugins.slurm.lint import lint
+from rverify.plugins.slurm.config.conf import SlurmConf
+from rverify.plugins.slurm.config.gres_conf import gres_conf, kind_of
+from rverify.plugins.slurm.config.lint import lint
 
 HEAD = "SelectType=select/cons_tres\nGresTypes=gpu,shard\n"
 NODE = "NodeName=n[1-2] Sockets=2 CoresPerSocket=8 ThreadsPerCore=2 Gres=gpu:4"

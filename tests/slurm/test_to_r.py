@@ -6,7 +6,7 @@ import pytest
 from support import FIXTURES, rverify, write
 
 from rverify import InputError, ResourceSet
-from rverify.plugins.slurm.job_records import Shard, parse_gres
+from rverify.plugins.slurm.jobs.records import Shard, parse_gres
 
 releases = pytest.mark.parametrize("release", ["22.05", "24.11", "26.05"])
 

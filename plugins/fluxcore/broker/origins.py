@@ -112,6 +112,6 @@ def open_parent(context: Any) -> Any:
 
 def _slurm() -> Any:
     """Only an instance inside a Slurm job pays for this import."""
-    from rverify.plugins.slurm import current_job
+    from rverify.plugins.slurm.jobs import current_job
 
     return current_job

@@ -51,7 +51,7 @@ def _slurm_layers(
 ) -> list[Layer]:
     if "SLURM_JOB_ID" not in slurm:
         return []
-    from rverify.plugins.slurm.current_job import job_layer
+    from rverify.plugins.slurm.jobs.current_job import job_layer
 
     job = job_layer({**env, **slurm}, node)
     return [

@@ -18,13 +18,14 @@ from rverify.cli.options.inputs import topologies_or_live, topology_or_live
 from rverify.cli.options.policy import MAX_HCA, PolicyFlags, policy_options, warn
 from rverify.cli.render.terminal import echo_json, finish_with_report
 from rverify.placement.model.policy import parse_hosts
-from rverify.plugins.slurm.conf import SlurmConf, find_conf, gpu_ids
-from rverify.plugins.slurm.gres_conf import gres_conf, kind_of
-from rverify.plugins.slurm.install import HookSettings, hook_files, require_hooks_can_import
-from rverify.plugins.slurm.job_records import parse_job_records
-from rverify.plugins.slurm.lint import lint
-from rverify.plugins.slurm.scontrol import DEFAULT_TIMEOUT
-from rverify.plugins.slurm.to_r import VIA, Site, live_r, records_as_r, select
+from rverify.plugins.slurm.config.conf import SlurmConf, find_conf, gpu_ids
+from rverify.plugins.slurm.config.gres_conf import gres_conf, kind_of
+from rverify.plugins.slurm.config.lint import lint
+from rverify.plugins.slurm.hooks.install import hook_files, require_hooks_can_import
+from rverify.plugins.slurm.hooks.settings import HookSettings
+from rverify.plugins.slurm.jobs.records import parse_job_records
+from rverify.plugins.slurm.jobs.scontrol import DEFAULT_TIMEOUT
+from rverify.plugins.slurm.jobs.to_r import VIA, Site, live_r, records_as_r, select
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.resource_set import ResourceSet
 from rverify.topology.model import Gpu, Topology

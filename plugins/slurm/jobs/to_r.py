@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.plugins.slurm import via_pyslurm
-from rverify.plugins.slurm.conf import SlurmConf, find_conf, gpu_ids
-from rverify.plugins.slurm.job_records import JobRecord, NodeRecord, parse_job_records, threads_per_core
-from rverify.plugins.slurm.scontrol import DEFAULT_TIMEOUT, checked_job_id, scontrol
+from rverify.plugins.slurm.config.conf import SlurmConf, find_conf, gpu_ids
+from rverify.plugins.slurm.jobs import via_pyslurm
+from rverify.plugins.slurm.jobs.records import JobRecord, NodeRecord, parse_job_records, threads_per_core
+from rverify.plugins.slurm.jobs.scontrol import DEFAULT_TIMEOUT, checked_job_id, scontrol
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, grouped

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from rverify.base.text import shortened
 from rverify.placement.model.policy import Policy
-from rverify.plugins.slurm.conf import SlurmConf
-from rverify.plugins.slurm.hardware import against_hardware, against_policy
-from rverify.plugins.slurm.traps import NodeConfig, find_traps
+from rverify.plugins.slurm.config.conf import SlurmConf
+from rverify.plugins.slurm.config.hardware import against_hardware, against_policy
+from rverify.plugins.slurm.config.traps import NodeConfig, find_traps
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from rverify.base.errors import InputError
 from rverify.base.text import named_ids
 from rverify.binding.masks import read_masks
-from rverify.plugins.slurm.step import node_name, opening_gpus
-from rverify.plugins.slurm.to_r import live_r
+from rverify.plugins.slurm.jobs.step import node_name, opening_gpus
+from rverify.plugins.slurm.jobs.to_r import live_r
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet
 from rverify.topology.live import live_topology

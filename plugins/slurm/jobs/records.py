@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID, MAX_GPUS
 from rverify.base.text import quoted
-from rverify.plugins.slurm.hostnames import MAX_NAMES, expand
+from rverify.plugins.slurm.config.hostnames import MAX_NAMES, expand
 from rverify.rspec.idset import IdSet
 
 _RECORD = re.compile(r"^[ \t]*(?=JobId=[0-9]+ )", re.MULTILINE)

@@ -14,8 +14,8 @@ from rverify.base.limits import MAX_DEVICE_ID, MAX_GPUS
 from rverify.base.text import natural_key, quoted
 from rverify.base.units import parse_size
 from rverify.binding.devices import device_files
-from rverify.plugins.slurm.conf_lines import Line, read_lines
-from rverify.plugins.slurm.hostnames import MAX_NAMES, expand
+from rverify.plugins.slurm.config.hostnames import MAX_NAMES, expand
+from rverify.plugins.slurm.config.lines import Line, read_lines
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 

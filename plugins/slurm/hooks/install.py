@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
@@ -11,12 +10,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
-from typing import NamedTuple
 
 from rverify.base.errors import InputError, UnavailableError
-from rverify.plugins.slurm.conf import SlurmConf
-from rverify.plugins.slurm.conf_lines import parse_pairs
-from rverify.plugins.slurm.hooks import JOB_MUST_NOT_RUN, VERSION
+from rverify.plugins.slurm.config.conf import SlurmConf
+from rverify.plugins.slurm.config.lines import parse_pairs
+from rverify.plugins.slurm.hooks.settings import JOB_MUST_NOT_RUN, HookSettings
 
 _SCRIPTS = {"HealthCheckProgram": "health-check", "Prolog": "prolog", "TaskProlog": "task-prolog"}
 _KEYS = {key.lower(): key for key in (*_SCRIPTS, "HealthCheckInterval")}
@@ -34,16 +32,6 @@ site() (
     site "$@" && "$first"
 )
 """
-
-
-class HookSettings(NamedTuple):
-    state_dir: str = "/run/rverify"
-    log: str = "/var/log/rverify-slurm.log"
-    topology: str | None = None
-    policy: str | None = None
-    max_hca_per_gpu: str | int | None = None
-    drain: bool = True
-    timeout: int = 30
 
 
 def hook_files(conf_path: str, settings: HookSettings | None, programs: str | None = None) -> dict[Path, str | None]:
@@ -73,14 +61,14 @@ def hook_files(conf_path: str, settings: HookSettings | None, programs: str | No
     search_path = ":".join(
         [os.path.dirname(shutil.which("scontrol", path=programs) or "/usr/bin/"), "/usr/bin", "/bin"]
     )
-    stored = {"version": VERSION, "conf": conf_path, "path": search_path, **settings._asdict()}
+    stored = settings._replace(conf=conf_path, path=search_path)
     scripts = (
         _root_script(site["HealthCheckProgram"], ours[0], settings, ""),
         _root_script(site["Prolog"], ours[0], settings, ' "$SLURM_JOB_ID" "$SLURM_JOB_GPUS"'),
         _task_script(site["TaskProlog"], settings),
     )
     # The scripts come first, so that slurm.conf never names one that is not there.
-    return {ours[0]: json.dumps(stored, indent=2) + "\n", **dict(zip(ours[1:], scripts)), **edited}
+    return {ours[0]: stored.to_json(), **dict(zip(ours[1:], scripts)), **edited}
 
 
 def require_hooks_can_import() -> None:
@@ -143,7 +131,7 @@ verdict=$?
 
 
 def _task_script(site: Sequence[str], settings: HookSettings) -> str:
-    program = quote(os.path.join(os.path.dirname(os.path.abspath(__file__)), "task_prolog.py"))
+    program = quote(str(Path(os.path.abspath(__file__)).parent.with_name("task_prolog.py")))
     return f"""{_HEAD}
 # Ours prints first, so that what the site's script exports has the last word. Our failure must not kill the task.
 table={quote(settings.state_dir)}/"$SLURMD_NODENAME".json

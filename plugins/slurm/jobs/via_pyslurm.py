@@ -9,11 +9,10 @@ import importlib.util
 import json
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from rverify.base.errors import UnavailableError
-from rverify.plugins.slurm.job_records import JobRecord, NodeRecord
-from rverify.plugins.slurm.scontrol import ask
+from rverify.plugins.slurm.jobs.records import JobRecord, NodeRecord
+from rverify.plugins.slurm.jobs.scontrol import ask
 from rverify.rspec.idset import IdSet
 
 
@@ -32,7 +31,7 @@ def load_record(job_id: str, env: Mapping[str, str], timeout: float) -> JobRecor
     return JobRecord(job_id, job_id, job["state"], job["start"], job["end"], nodes, counts_cores=True)
 
 
-def _describe(job_id: str) -> dict[str, Any]:
+def _describe(job_id: str) -> dict[str, object]:
     import pyslurm
 
     job = pyslurm.Job.load(int(job_id)) if job_id.isdigit() else None

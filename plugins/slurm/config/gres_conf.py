@@ -13,7 +13,7 @@ from rverify.base.text import named_ids
 from rverify.placement.allocate.nodes import Kind, Node, Slot
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.model.policy import Policy
-from rverify.plugins.slurm.conf import ID_COMMENT
+from rverify.plugins.slurm.config.conf import ID_COMMENT
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology
 

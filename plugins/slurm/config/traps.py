@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rverify.base.text import natural_key, plural
-from rverify.plugins.slurm.conf import Device, SlurmConf, gpu_ids
+from rverify.plugins.slurm.config.conf import Device, SlurmConf, gpu_ids
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 from rverify.verify.findings import ERROR, WARNING, Fault

@@ -9,7 +9,7 @@ from pathlib import Path
 from rverify.binding.devices import device_files, is_denied
 from rverify.binding.masks import read_masks
 from rverify.binding.runtimes import without_stacked_masks
-from rverify.plugins.slurm.conf import SlurmConf, find_conf, gpu_ids
+from rverify.plugins.slurm.config.conf import SlurmConf, find_conf, gpu_ids
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 

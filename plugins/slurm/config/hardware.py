@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from rverify.base.text import named_ids, plural
 from rverify.placement.model.policy import Policy
-from rverify.plugins.slurm.gres_conf import in_preference_order, kind_of
-from rverify.plugins.slurm.traps import NodeConfig
+from rverify.plugins.slurm.config.gres_conf import in_preference_order, kind_of
+from rverify.plugins.slurm.config.traps import NodeConfig
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology
 from rverify.verify.findings import ERROR, WARNING, Fault

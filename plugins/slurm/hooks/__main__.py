@@ -1,0 +1,7 @@
+"""python -I -m rverify.plugins.slurm.hooks SETTINGS NODE [JOB_ID JOB_GPUS]"""
+
+import sys
+
+from rverify.plugins.slurm.hooks.run import main
+
+sys.exit(main(sys.argv[1:]))

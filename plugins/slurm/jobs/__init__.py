@@ -1,0 +1,1 @@
+"""What the controller says about jobs and nodes, and what a process inside a job has."""
