@@ -1,6 +1,6 @@
 """What `sched-rverify` writes under `R.scheduling`: all that a job holds and `R_lite` cannot say.
 
-    "scheduling": {"writer": "rverify", "rverify": {
+    "scheduling": {"writer": "fluxion:jgf_shorthand", "rverify": {
         "version": 1,
         "type": "pc2", "affinity": "sector-7", "resource": "nvidia.com/gpu", "max_hca_per_gpu": "closest",
         "hosts": {"node3": [{
@@ -9,6 +9,10 @@
 
 Flux rejects a GPU that is in two jobs' `R_lite`, so a shared GPU (one with `sessions`) stands only here. A whole GPU
 stands in both. Keys without a value are left out, and so is the whole record when a job holds only cores.
+
+The record is added to the site's own `R.scheduling`. Fluxion refuses to start on a `writer` that it does not know, and
+takes none to mean that there is a `graph`. So where the site gives neither, the writer is the one name that makes
+Fluxion read `R_lite`. Records that name `rverify` as their writer are read too.
 
 Nesting renumbers ranks but keeps their order, so nodes are keyed by hostname. A host can run several brokers: its list
 has one entry for each time that it appears in the job's nodelist, in that order. GPU ids are those of the instance's R.
@@ -24,6 +28,7 @@ from rverify.base.text import quoted
 
 VERSION = 1
 KEY = "rverify"
+_NO_GRAPH_WRITER = "fluxion:jgf_shorthand"
 
 
 class GpuShare(NamedTuple):
@@ -89,6 +94,25 @@ def read_share(scheduling: Any, nodelist: Iterable[str]) -> JobShare | None:
     if not isinstance(scheduling, Mapping) or KEY not in scheduling:
         return None
     return JobShare.from_dict(scheduling[KEY], nodelist)
+
+
+def with_share(site_scheduling: Any, share_record: Mapping[str, Any] | None) -> Any:
+    """A job's `scheduling`: the instance's, with `JobShare.to_dict()` added unless that is None."""
+    site = without_share(site_scheduling)
+    if share_record is None:
+        return site
+    site = site if isinstance(site, Mapping) else {}
+    writer = {} if "graph" in site else {"writer": _NO_GRAPH_WRITER}
+    return {**writer, **site, KEY: share_record}
+
+
+def without_share(scheduling: Any) -> Any:
+    """What the site put in `scheduling`, or None if all of it is ours."""
+    if not isinstance(scheduling, Mapping) or KEY not in scheduling:
+        return scheduling
+    writer_is_ours = "graph" not in scheduling and scheduling.get("writer") in (KEY, _NO_GRAPH_WRITER)
+    ours = (KEY, "writer") if writer_is_ours else (KEY,)
+    return {key: value for key, value in scheduling.items() if key not in ours} or None
 
 
 def _read_nodes(hosts: Mapping[str, list[Any]], nodelist: Iterable[str]) -> Iterator[NodeShare]:
