@@ -28,6 +28,7 @@ class Cpus:
         self._package_masks: list[int] = []
         self._numa_masks: list[int] = []
         self._caches = self._branches = 0
+        self.memory = _bytes(machine)  # hwloc 1 puts it on a machine that has no NUMA nodes
         self._found: list[tuple[int, int | None, int | None, tuple[int, ...]]] = []
         self._cores_in: dict[int, IdSet] = {}
         self._walk(machine, None, None, ())
@@ -68,6 +69,7 @@ class Cpus:
             self._package_masks.append(element.cpuset() or 0)
         elif kind == "NUMANode":
             self._numa_masks.append(element.cpuset() or 0)
+            self.memory += 0 if element.attrs.get("subtype") == "GPUMemory" else _bytes(element)
             if len(self._numa_masks) > MAX_CORES // 8:
                 raise InputError(f"has more than the limit of {MAX_CORES // 8:,} NUMA nodes", line=element.line)
         elif kind == "L3Cache" or (kind == "Cache" and element.attrs.get("depth") == "3"):
@@ -78,6 +80,11 @@ class Cpus:
         for child in children:
             self._branches += 1
             self._walk(child, package, l3, (*branch, self._branches) if len(children) > 1 else branch)
+
+
+def _bytes(element: Element) -> int:
+    text = element.attrs.get("local_memory", "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else 0
 
 
 def _first_cpu(element: Element) -> float:

@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 from rverify.base.errors import InputError
 from rverify.rspec.idset import IdSet
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # adds what the drivers say; version 1 reads with the defaults
+_OF_ONE_NODE = frozenset({"uuid", "device_files", "state", "problem"})
+
+# What the driver found when the topology was taken. A hidden GPU is behind a device cgroup, so nothing is known of it.
+GPU_STATES = OK, HIDDEN, LOST, UNHEALTHY = "ok", "hidden", "lost", "unhealthy"
 
 
 class Core(NamedTuple):
@@ -32,6 +36,7 @@ class Nic(NamedTuple):
     pci: str | None = None
     port: int = 1  # the first active port
     up: bool = True  # false only if the dump says that no port is active
+    fabric: str | None = None  # infiniband, ethernet, efa, omnipath or slingshot, if the dump tells
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,16 @@ class Gpu:
     nic_distances: tuple[tuple[str, int], ...] = ()  # every NIC, nearest first; the closest are at 0
     tiles: int = 0  # sub-devices of an Intel card in composite mode
     render_node: str | None = None  # such as renderD128, if the dump lists it
+    profile: str | None = None  # a MIG profile such as 1g.5gb, or a partition mode such as CPX
+    device_files: tuple[str, ...] = ()  # its own, as paths from /; never a guess, so empty if nothing records them
+    uuid_only: bool = False  # its index means nothing to the runtime, so a mask must name its UUID
+    state: str = OK
+    problem: str | None = None  # why it is lost or unhealthy
+
+    @property
+    def is_mig(self) -> bool:
+        """CUDA gives a process one MIG instance, and no other GPU beside it."""
+        return self.vendor == "nvidia" and bool(self.profile or (self.uuid or "").startswith("MIG-"))
 
     @property
     def resource(self) -> str:
@@ -70,7 +85,8 @@ class Gpu:
     def describe(self) -> str:
         """`GPU 1 (Tesla V100, 0004:05:00.0)`."""
         partition = None if self.partition is None else f"partition {self.partition}"
-        return f"GPU {self.id} ({', '.join(filter(None, (self.model or self.vendor, self.pci, partition)))})"
+        words = (self.model or self.vendor, self.profile if self.is_mig else None, self.pci, partition)
+        return f"GPU {self.id} ({', '.join(filter(None, words))})"
 
 
 @dataclass(frozen=True)
@@ -84,6 +100,7 @@ class Topology:
     has_io: bool = True  # a dump made without I/O devices says nothing about GPUs
     stamped: bool = False  # restricted by rverify, so GPU ids are known to be the whole node's
     other_vendors: tuple[str, ...] = ()  # those of the whole node that restriction left no GPU of
+    memory: int | None = None  # bytes of host memory
 
     @property
     def core_ids(self) -> IdSet:
@@ -138,9 +155,9 @@ class Topology:
 
     @cached_property
     def node_type(self) -> tuple[object, ...]:
-        """A key that is equal for nodes that differ only in host name and GPU serial numbers."""
-        gpus = tuple(tuple(value for key, value in vars(gpu).items() if key != "uuid") for gpu in self.gpus)
-        return (self.cores, gpus, self.nics, self.has_io, self.other_vendors)
+        """A key that is equal for nodes that differ only in host name, serial numbers, device files and health."""
+        gpus = tuple(tuple(value for key, value in vars(gpu).items() if key not in _OF_ONE_NODE) for gpu in self.gpus)
+        return (self.cores, gpus, self.nics, self.has_io, self.other_vendors, self.memory and self.memory >> 30)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole model as JSON, for `from_dict`."""
@@ -153,12 +170,13 @@ class Topology:
             "has_io": self.has_io,
             "stamped": self.stamped,
             "other_vendors": list(self.other_vendors),
+            "memory": self.memory,
         }
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Topology:
         try:
-            if data["version"] != _FORMAT_VERSION:
+            if data["version"] not in (1, _FORMAT_VERSION):
                 raise InputError(f"the stored topology has version {data['version']!r}; upgrade rverify to read it")
             return cls(
                 data["host"],
@@ -171,6 +189,7 @@ class Topology:
                 data["has_io"],
                 data["stamped"],
                 tuple(data.get("other_vendors", ())),
+                data.get("memory"),
             )
         except InputError:
             raise
@@ -186,6 +205,7 @@ def _gpu_to_dict(gpu: Gpu) -> dict[str, Any]:
         "peers": str(gpu.peers),
         "nics": list(gpu.nics),
         "nic_distances": [list(pair) for pair in gpu.nic_distances],
+        "device_files": list(gpu.device_files),
     }
 
 
@@ -196,5 +216,6 @@ def _gpu_from_dict(data: Mapping[str, Any]) -> Gpu:
         "peers": IdSet.parse(data["peers"]),
         "nics": tuple(data["nics"]),
         "nic_distances": tuple((name, distance) for name, distance in data["nic_distances"]),
+        "device_files": tuple(data.get("device_files", ())),
     }
     return Gpu(**{**data, **decoded})

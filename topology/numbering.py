@@ -12,7 +12,7 @@ from itertools import count
 
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_GPUS
-from rverify.topology import devices
+from rverify.topology import devices, driver_stamps
 from rverify.topology.devices import RuntimeDevice, pci_order
 from rverify.topology.xml_tree import Element
 
@@ -44,7 +44,9 @@ class FoundGpu:
 
 def find_gpus(cards: Sequence[Element], os_devices: Sequence[Element]) -> list[FoundGpu]:
     listed = [device for device in map(devices.runtime_device, os_devices) if device]
-    card_vendors = {card: vendor for card in cards if (vendor := devices.bare_gpu_vendor(card))}
+    card_vendors = {
+        card: vendor for card in cards if (vendor := devices.bare_gpu_vendor(card)) and not driver_stamps.withheld(card)
+    }
     card_vendors.update((device.card, device.vendor) for device in listed if device.card)
     if max(len(card_vendors), len(listed) // 3) > MAX_GPUS:
         raise InputError(f"has more than the limit of {MAX_GPUS:,} GPUs")
@@ -95,6 +97,8 @@ def _leading(listed: list[RuntimeDevice]) -> list[RuntimeDevice]:
     groups = _by_backend(listed)
     if not groups:
         return []
+    if driver_stamps.is_stamped(groups[0][0].element):
+        return groups[0]
     cuda = next((group for group in groups if group[0].backend == "cuda"), [])
     # NVML lists a card in MIG mode once, and CUDA lists its instances.
     return cuda if len(cuda) > len(groups[0]) and _most_per_card(cuda) > _most_per_card(groups[0]) else groups[0]

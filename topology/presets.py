@@ -7,6 +7,7 @@ from rverify.topology.synthetic import Card, Machine
 _GIB = 1 << 30
 _TWO_PAIRS = tuple(Card(n // 2, link=n // 2, nic=f"mlx5_{n}") for n in range(4))
 _SCRAMBLED = (6, 7, 2, 3, 0, 1, 4, 5)  # the cache of each GPU, so that the tree has them as 4, 5, 2, 3, 6, 7, 0, 1
+_MIG_LAYOUTS = (("3g.20gb", "2g.10gb", "1g.5gb", "1g.5gb"), (), ("3g.20gb", "3g.20gb"), ())
 
 PRESETS = {
     "two-socket": Machine(2, 8, 2, cards=_TWO_PAIRS),
@@ -27,6 +28,11 @@ PRESETS = {
     "mixed-vendor": Machine(2, 4, cards=(Card(0), Card(0, "amd"), Card(1, "amd", nic="mlx5_0"), Card(1, "intel"))),
     "partitions": Machine(
         2, 6, cards=tuple(Card(n, "amd", memory=96 * _GIB, partitions=3, nic=f"hsn{n}") for n in (0, 1))
+    ),
+    "mig": Machine(
+        2,
+        8,
+        cards=tuple(Card(n // 2, memory=40 * _GIB, nic=f"mlx5_{n}", mig=mig) for n, mig in enumerate(_MIG_LAYOUTS)),
     ),
     "bare-pci": Machine(2, 4, cards=tuple(Card(1 - n // 2, bare=True) for n in range(4)), shared_memory=True),
     "interleaved": Machine(2, 4, 2, cards=_TWO_PAIRS, interleaved=True),

@@ -15,7 +15,7 @@ from rverify.base.files import FilePath, read_bytes, source_name, typed_text
 from rverify.base.limits import MAX_GPUS, MAX_NICS, MAX_XML_BYTES
 from rverify.base.text import natural_key, quoted
 from rverify.rspec.idset import IdSet
-from rverify.topology import devices, stamps
+from rverify.topology import devices, driver_stamps, mig, stamps
 from rverify.topology.cpus import Cpus
 from rverify.topology.links import find_peers
 from rverify.topology.model import Gpu, Nic, Topology
@@ -121,7 +121,8 @@ def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
     cpus = Cpus(machine, include_disallowed=include_disallowed)
     peers = find_peers(root, found)
     paths = [(nic, frozenset(element.ancestors())) for nic, element in nics]
-    gpus = [stamps.with_stamp(_gpu(gpu, cpus, peers[gpu.id], paths), gpu.anchor, cpus) for gpu in found]
+    gpus = _with_uuid_masks([_with_driver(_gpu(gpu, cpus, peers[gpu.id], paths), gpu) for gpu in found])
+    gpus = [stamps.with_stamp(gpu, raw.anchor, cpus) for gpu, raw in zip(gpus, found)]
     for id_, times in Counter(gpu.id for gpu in gpus).items():
         if times > 1:
             raise InputError(f"two GPUs have the id {id_}; the XML was changed after rverify stamped it")
@@ -133,6 +134,7 @@ def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
         has_io=bool(io or (whole and whole.has_io)),
         stamped=whole is not None,
         other_vendors=tuple(sorted(set(whole.vendors) - {gpu.vendor for gpu in gpus})) if whole else (),
+        memory=cpus.memory or None,
     )
     return ParsedTopology(topology, root, machine, int(version), {gpu.id: raw for gpu, raw in zip(gpus, found)})
 
@@ -151,6 +153,30 @@ def _within(gpus: Sequence[Gpu], nics: Sequence[Nic]) -> tuple[Gpu, ...]:
     )
 
 
+def _with_driver(gpu: Gpu, found: FoundGpu) -> Gpu:
+    said = driver_stamps.read(found.anchor)
+    if said is None:
+        return gpu
+    render_nodes = (os.path.basename(path) for path in said.device_files if "/renderD" in path)
+    return replace(
+        gpu,
+        memory=said.memory or gpu.memory,
+        partition=gpu.partition if said.partition is None else said.partition,
+        peers=gpu.peers | IdSet(gpu.id - gpu.index + index for index in said.peers if index != gpu.index),
+        render_node=next(render_nodes, gpu.render_node),
+        profile=said.profile,
+        device_files=said.device_files or gpu.device_files,
+        state=said.state,
+        problem=said.problem,
+    )
+
+
+def _with_uuid_masks(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Once one card is in MIG mode, CUDA's indexes no longer count the node's GPUs."""
+    has_mig = any(gpu.is_mig for gpu in gpus)
+    return [replace(gpu, uuid_only=True) if has_mig and gpu.vendor == "nvidia" else gpu for gpu in gpus]
+
+
 def _gpu(found: FoundGpu, cpus: Cpus, peers: IdSet, nics: Sequence[tuple[Nic, frozenset[Element]]]) -> Gpu:
     def first(keys: Sequence[str]) -> str | None:
         return next(filter(None, (element.info(*keys) for element in found.listings)), None)
@@ -161,11 +187,13 @@ def _gpu(found: FoundGpu, cpus: Cpus, peers: IdSet, nics: Sequence[tuple[Nic, fr
     least = min(hops)[0] if hops else 0
     distances = tuple((name, up - least) for up, name in sorted(hops, key=lambda hop: hop[0]))
     memory, uuid = _KIB.fullmatch(first(_MEMORY_KEYS) or ""), first(_UUID_KEYS)
+    model = first(_MODEL_KEYS) or (found.card.info("PCIDevice") if found.card else None)
+    render_node = devices.render_node(found.card, found.partition)
     return Gpu(
         id=found.id,
         index=found.index,
         vendor=found.vendor,
-        model=first(_MODEL_KEYS) or (found.card.info("PCIDevice") if found.card else None),
+        model=model,
         memory=int(memory[1]) * 1024 or None if memory else None,
         pci=devices.pci_address(found.card),
         partition=found.partition,
@@ -180,5 +208,7 @@ def _gpu(found: FoundGpu, cpus: Cpus, peers: IdSet, nics: Sequence[tuple[Nic, fr
         nics=tuple(name for name, distance in distances if distance == 0),
         nic_distances=distances,
         tiles=sum(1 for _ in found.anchor.objects()) if found.backend == "ze" else 0,
-        render_node=devices.render_node(found.card, found.partition),
+        render_node=render_node,
+        profile=mig.profile_in(model) if model and found.vendor == "nvidia" else None,
+        device_files=(f"/dev/dri/{render_node}",) if render_node and found.vendor != "nvidia" else (),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID
 from rverify.rspec.idset import IdSet
-from rverify.topology import devices, libhwloc, stamps
+from rverify.topology import devices, driver_stamps, libhwloc, stamps
 from rverify.topology.reader import ParsedTopology, parse_with_tree
 from rverify.topology.xml_tree import write_xml
 
@@ -32,6 +32,7 @@ def restrict_xml(xml: str, cores: object, gpus: object = None, *, source: str = 
         found = parsed.found[gpu.id]
         if gpu.id in kept:
             stamps.stamp_gpu(found.anchor, gpu, topology)
+            driver_stamps.forget_state(found.anchor)
             continue
         for element in found.listings:
             element.detach()

@@ -13,6 +13,7 @@ from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID
 from rverify.base.text import quoted
 from rverify.rspec.idset import IdSet
+from rverify.topology import driver_stamps
 from rverify.topology.cpus import Cpus
 from rverify.topology.model import Gpu, Topology
 from rverify.topology.xml_tree import Element
@@ -51,6 +52,7 @@ def stamp_gpu(anchor: Element, gpu: Gpu, topology: Topology) -> None:
             "Index": gpu.index,
             "Inferred": int(gpu.inferred),
             "Partition": gpu.partition,
+            "UUIDOnly": 1 if gpu.uuid_only else None,
             "LocalPUs": topology.pus_of(gpu.cores),
             "NearerPUs": " ".join(str(topology.pus_of(ring)) for ring in gpu.core_rings),
             "Package": gpu.package,
@@ -84,6 +86,7 @@ def with_stamp(gpu: Gpu, anchor: Element, cpus: Cpus) -> Gpu:
             index=number("Index") or 0,
             inferred=stamp.get("Inferred") == "1",
             partition=number("Partition"),
+            uuid_only=gpu.uuid_only or "UUIDOnly" in stamp,
             cores=cores(stamp.get("LocalPUs", "")),
             core_rings=tuple(ring for ring in rings if ring),
             package=number("Package"),
@@ -96,12 +99,16 @@ def with_stamp(gpu: Gpu, anchor: Element, cpus: Cpus) -> Gpu:
         raise InputError(f"the {_PREFIX} info attributes of this GPU are damaged: {error}", line=anchor.line) from None
 
 
+def _is_ours(name: str) -> bool:
+    return name.startswith(_PREFIX) and not name.startswith(driver_stamps.PREFIX)
+
+
 def _read(element: Element) -> dict[str, str]:
-    return {name[len(_PREFIX) :]: value for name, value in element.infos if name.startswith(_PREFIX) and value}
+    return {name[len(_PREFIX) :]: value for name, value in element.infos if _is_ours(name) and value}
 
 
 def _write(element: Element, values: dict[str, object]) -> None:
-    element.infos = [info for info in element.infos if not info[0].startswith(_PREFIX)]
+    element.infos = [info for info in element.infos if not _is_ours(info[0])]
     element.infos += [
         (_PREFIX + name, str(value)) for name, value in values.items() if value not in (None, "", IdSet())
     ]

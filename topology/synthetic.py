@@ -11,9 +11,12 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_CORES, MAX_DEVICE_ID, MAX_GPUS
+from rverify.base.text import quoted
+from rverify.topology import driver_stamps, mig
 from rverify.topology.xml_tree import Element, write_xml
 
 _GIB = 1 << 30
+_MIG_SLICES = 7
 
 
 class _Vendor(NamedTuple):
@@ -46,6 +49,7 @@ class Card(NamedTuple):
     bare: bool = False  # a PCI device that no runtime lists
     link: int | None = None  # cards with the same number are peers
     nic: str | None = None  # a NIC on its PCI switch; hsnN is Slingshot
+    mig: Sequence[str] = ()  # the profile of each MIG instance, such as 1g.5gb
 
 
 class Machine(NamedTuple):
@@ -71,12 +75,27 @@ def synthesize(machine: Machine) -> str:
     if (
         cores > MAX_CORES
         or cores * machine.threads > MAX_DEVICE_ID
-        or sum(c.partitions for c in machine.cards) > MAX_GPUS
+        or sum(len(c.mig) or c.partitions for c in machine.cards) > MAX_GPUS
     ):
         raise InputError(f"the limits are {MAX_CORES:,} cores, {MAX_DEVICE_ID:,} CPUs and {MAX_GPUS:,} GPUs")
     if any(not 0 <= card.at < places or card.vendor not in VENDORS for card in machine.cards):
         raise InputError(f"each card needs a place from 0 to {places - 1}, and one of the vendors {', '.join(VENDORS)}")
+    for card in machine.cards:
+        _check_mig(card)
     return _Writer(machine).xml()
+
+
+def _check_mig(card: Card) -> None:
+    if card.mig and (card.vendor != "nvidia" or card.partitions > 1 or card.bare):
+        raise InputError("only an NVIDIA card that is neither bare nor partitioned can have MIG instances")
+    slices = 0
+    for profile in card.mig:
+        size = mig.profile_size(profile)
+        if size is None:
+            raise InputError(f"{quoted(profile)} is not a MIG profile, such as 1g.5gb or 3g.20gb")
+        slices += size[0]
+    if slices > _MIG_SLICES:
+        raise InputError(f"the MIG instances take {slices} slices, and a card has {_MIG_SLICES}")
 
 
 class _Writer:
@@ -128,6 +147,7 @@ class _Writer:
 
     def _cards(self, places: Sequence[Element]) -> None:
         numbers = {vendor: count() for vendor in VENDORS}
+        minors, has_mig = count(), any(card.mig for card in self._machine.cards)
         linked: dict[str, list[tuple[Element, int | None]]] = {}
         for position, card in enumerate(self._machine.cards):
             vendor, domain = VENDORS[card.vendor], f"{position + 1:04x}"
@@ -136,8 +156,13 @@ class _Writer:
             )
             device = self._pci(bridge, f"{domain}:01:00.0", vendor.pci_type)
             device.infos.append(("PCIDevice", card.model))
-            for _ in range(0 if card.bare else card.partitions):
+            minor = next(minors) if card.vendor == "nvidia" else None
+            for partition in range(len(card.mig)):
+                self._mig_listing(device, card, next(numbers[card.vendor]), minor or 0, partition)
+            for _ in range(0 if card.bare or card.mig else card.partitions):
                 listing = self._listing(device, card, next(numbers[card.vendor]))
+                if has_mig and minor is not None:  # only the driver tells of MIG, and it tells of every card
+                    driver_stamps.write(listing, driver_stamps.DriverStamp(device_files=mig.device_files(minor)))
                 linked.setdefault(vendor.matrix, []).append((listing, card.link))
             if card.nic:
                 slingshot = card.nic.startswith("hsn")
@@ -158,6 +183,14 @@ class _Writer:
             cuda = self._object(device, "OSDev", name=f"cuda{number}", osdev_type="5")
             cuda.infos += [("Backend", "CUDA"), ("GPUModel", card.model), ("CUDAGlobalMemorySize", kib)]
         return listing
+
+    def _mig_listing(self, device: Element, card: Card, number: int, minor: int, partition: int) -> None:
+        listing = self._object(device, "OSDev", name=f"nvml{number}", osdev_type="1")
+        uuid, profile = f"MIG-{number + 1:08x}-0000-5000-8000-00000000cafe", card.mig[partition]
+        listing.infos += [("Backend", "NVML"), ("GPUModel", card.model), ("NVIDIAUUID", uuid)]
+        _, memory = mig.profile_size(profile) or (0, None)
+        files = mig.device_files(minor, mig.usual_minors(minor, partition + 1, 0))
+        driver_stamps.write(listing, driver_stamps.DriverStamp(memory, profile, partition, files))
 
     def _matrix(self, name: str, ends: Sequence[tuple[Element, int | None]]) -> None:
         attrs = {"type": "OSDev", "nbobjs": str(len(ends)), "kind": "9", "name": name, "indexing": "gp"}

@@ -44,8 +44,7 @@ def uuid_entry(gpu: Gpu) -> str | None:
 
 def fixed_entries(topology: Topology) -> dict[int, str]:
     """By GPU id, the UUIDs that masks must use. CUDA takes a MIG instance by no index, and no list mixes the two."""
-    vendors = {gpu.vendor for gpu in topology.gpus if (gpu.uuid or "").startswith("MIG-")}
-    return {gpu.id: entry for gpu in topology.gpus if gpu.vendor in vendors and (entry := uuid_entry(gpu))}
+    return {gpu.id: entry for gpu in topology.gpus if (gpu.uuid_only or gpu.is_mig) and (entry := uuid_entry(gpu))}
 
 
 def without_stacked_masks(topology: Topology, env: Mapping[str, str]) -> Mapping[str, str]:

@@ -48,7 +48,8 @@ def show_command(xml: str | None, as_json: bool, svg: bool) -> None:
 
 def _gpu_json(gpu: Gpu) -> dict[str, Any]:
     plain = {key: getattr(gpu, key) for key in _PLAIN_KEYS}
-    return {**plain, "cores": str(gpu.cores), "nics": list(gpu.nics), "peers": str(gpu.peers)}
+    near = {"cores": str(gpu.cores), "nics": list(gpu.nics), "peers": str(gpu.peers)}
+    return {**plain, **near, "profile": gpu.profile, "device_files": list(gpu.device_files), "state": gpu.state}
 
 
 def _text(topology: Topology) -> str:
@@ -58,7 +59,7 @@ def _text(topology: Topology) -> str:
         (
             f"{gpu.id}{'*' * gpu.inferred}",
             gpu.vendor,
-            gpu.model,
+            " ".join(filter(None, (gpu.model, None if (gpu.profile or "") in (gpu.model or "") else gpu.profile))),
             format_size(gpu.memory) if gpu.memory else None,
             gpu.pci if gpu.partition is None else f"{gpu.pci}/{gpu.partition}",
             gpu.cores,

@@ -23,6 +23,7 @@ from rverify.topology.synthetic import VENDORS, Card, Machine, synthesize
 @click.option("--vendor", type=click.Choice(list(VENDORS)), default="nvidia", show_default=True, help="Of the cards.")
 @click.option("--memory", type=Parsed("size", parse_size), default="16G", show_default=True, help="Of each card.")
 @click.option("--partitions", type=click.IntRange(1), default=1, help="GPUs on each card.")
+@click.option("--mig", metavar="PROFILES", help="MIG instances on each card, such as 3g.20gb,2g.10gb,1g.5gb.")
 @click.option("--nics", is_flag=True, help="Put a NIC beside each card.")
 @click.option("--host", help="The host name.")
 @output_option
@@ -38,13 +39,14 @@ def synth_command(
     vendor: str,
     memory: int,
     partitions: int,
+    mig: str | None,
     nics: bool,
     host: str | None,
     output: str | None,
 ) -> None:
     """Write hwloc XML for a made-up machine.
 
-    PRESET is two-socket, two-socket-v1, two-cpu, l3-scrambled, unequal, mixed-vendor, partitions, bare-pci or
+    PRESET is two-socket, two-socket-v1, two-cpu, l3-scrambled, unequal, mixed-vendor, partitions, mig, bare-pci or
     interleaved. Without one, the options describe the machine.
 
     \b
@@ -56,9 +58,8 @@ def synth_command(
     if preset and any(ctx.get_parameter_source(name) != click.core.ParameterSource.DEFAULT for name in described):
         raise click.UsageError("give a PRESET or describe the machine, not both")
     places = packages * (caches or 1)
-    cards = [
-        Card(n * places // gpus, vendor, memory=memory, partitions=partitions, nic=f"mlx5_{n}" if nics else None)
-        for n in range(gpus)
-    ]
+    profiles = (mig or "").lower().replace(",", " ").split()
+    card = Card(0, vendor, memory=memory, partitions=partitions, mig=profiles)
+    cards = [card._replace(at=n * places // gpus, nic=f"mlx5_{n}" if nics else None) for n in range(gpus)]
     machine = PRESETS[preset] if preset else Machine(packages, cores, threads, caches, cards)
     write_output(synthesize(machine._replace(host=host or machine.host)), output)

@@ -108,6 +108,7 @@ class NodeSettings:
     group: str | None = key(NAME)
     max_sessions: int | None = key(LIMIT)
     job_types: frozenset[str] | None = key(NAME_SET)
+    nics: tuple[str, ...] | None = key(list_of(NAME).described("Names or patterns of the NICs that jobs may use"))
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ class Policy:
     backfill_depth: int = key(whole(0, 1_000_000).described("Blocked requests to look past"), 1000, under="queue")
     data: Mapping[str, Any] = field(default_factory=lambda: {"version": 1}, compare=False, repr=False)
     # New keys go below, since callers may give the fields above by position.
+    mps_threads: bool = key(FLAG.described("Cap a shared job's MPS threads at its sessions over the limit"), False)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Policy:
