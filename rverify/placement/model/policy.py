@@ -64,6 +64,7 @@ RANK = whole(-1_000_000_000, 1_000_000_000).described("Higher goes first")
 NAME_SET = list_of(NAME).then(frozenset)
 _AFFINITY = one_of(("prefer", "require"))
 _VARIABLE = keys.matching("^[A-Za-z_][A-Za-z0-9_]*$", "the name of an environment variable")
+_TYPE_NAME = keys.matching(r"^(?![0-9]+$)[A-Za-z0-9][A-Za-z0-9._+-]{0,59}$", "a short name such as a100 or rtx4090")
 _RESOURCE = keys.matching("^[A-Za-z0-9][A-Za-z0-9.-]*/[A-Za-z0-9][A-Za-z0-9._-]*$", "a name of the form domain/name")
 
 
@@ -92,6 +93,7 @@ class GpuSettings:
     priority: int | None = key(RANK)
     memory: int | None = key(SIZE)
     job_types: frozenset[str] | None = key(NAME_SET)
+    type_name: str | None = key(_TYPE_NAME.described("The GPU's Type= in Slurm"))
 
 
 @dataclass(frozen=True)
