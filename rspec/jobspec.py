@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEPTH, MAX_ID, TOO_DEEP
 from rverify.base.text import quoted
+from rverify.base.units import parse_size
 
-_COUNT = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10})|(\+))?")
-_KNOWN_TYPES = ("node", "slot", "core", "gpu")
+_COUNT = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})|(\+))?(?::1(?::\+)?)?")
+_FIRST_OF_STEPS = re.compile(r"([0-9]{1,18})[-,:+*^0-9]+")
+_PLACED_TYPES = ("node", "slot", "core", "gpu")
 
 
 class Count(NamedTuple):
@@ -20,7 +22,7 @@ class Count(NamedTuple):
 
 
 class Jobspec(NamedTuple):
-    """`slots` is per node if `nodes` is given, else in all. `cores` and `gpus` are per slot."""
+    """`slots` is per node if `nodes` is given, else in all. `cores`, `gpus` and `memory` are per slot."""
 
     nodes: Count | None
     slots: Count
@@ -30,67 +32,131 @@ class Jobspec(NamedTuple):
     duration: float | None
     name: str
     system: Mapping[str, Any]
+    memory: int = 0  # bytes of host memory
+    node_memory: int = 0  # bytes on each node, asked for beside the slots
+    total_tasks: int | None = None  # only where it is not one for each slot, as with -N2 -n3
 
 
 def is_jobspec(data: Any) -> bool:
     return isinstance(data, dict) and isinstance(data.get("resources"), list)
 
 
-def read_jobspec(data: Any) -> Jobspec:
+def read_jobspec(data: Any, *, flatten_levels: bool = False) -> Jobspec:
+    """Like sched-simple, this passes over a kind of resource that it does not know.
+
+    A level such as `socket` is refused, because placement would not keep to it. With `flatten_levels` it only
+    multiplies what is in it, which serves for a job that another scheduler places.
+    """
     if not is_jobspec(data) or not data["resources"]:
         raise InputError("the jobspec has no resources")
-    found: dict[str, Count] = {}
-    exclusive = _collect(data["resources"], found, 1, 0)
-    if "slot" not in found or "core" not in found:
+    found = _Totals()
+    found.add(data["resources"])
+    if "slot" not in found.counts or "core" not in found.counts:
         raise InputError("the jobspec needs a slot with cores in it")
+    if found.levels and not flatten_levels:
+        raise InputError(
+            f"the jobspec groups resources by {quoted(found.levels[0])}, and only node and slot can group them. "
+            "Leave that level out; each slot's cores are chosen next to its GPUs anyway"
+        )
     system = _mapping(_mapping(data, "attributes"), "system")
     duration = system.get("duration") or 0
     if not isinstance(duration, (int, float)) or not 0 <= duration < 1e18:
         raise InputError(f"the jobspec's duration must be a number of seconds, not {quoted(duration)}")
-    gpus = found["gpu"].least if "gpu" in found else 0
-    name = _mapping(system, "job").get("name") or _command(data)
     return Jobspec(
-        found.get("node"), found["slot"], found["core"].least, gpus, exclusive, duration or None, str(name), system
+        nodes=found.counts.get("node"),
+        slots=found.counts["slot"],
+        cores=found.counts["core"].least,
+        gpus=found.counts["gpu"].least if "gpu" in found.counts else 0,
+        exclusive=found.exclusive,
+        duration=duration or None,
+        name=str(_mapping(system, "job").get("name") or _command(data)),
+        system=system,
+        memory=found.slot_memory,
+        node_memory=found.node_memory,
+        total_tasks=_total_tasks(data),
     )
 
 
-def _collect(resources: Any, found: dict[str, Count], times: int, depth: int) -> bool:
-    """Note the count of each type, and return whether whole nodes are asked for."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"the jobspec's resources are {TOO_DEEP}")
-    if not isinstance(resources, list) or not all(isinstance(vertex, dict) for vertex in resources):
-        raise InputError("the jobspec's resources must be a list of objects")
-    exclusive = False
-    for vertex in resources:
-        kind, inner = vertex.get("type"), vertex.get("with") or []
-        count = _count(vertex.get("count", 1), kind)
-        if kind in _KNOWN_TYPES:
-            if kind in found:
-                raise InputError(f"the jobspec asks for {kind} twice; unlike slots are not supported")
-            found[kind] = Count(count.least * times, min(count.most * times, MAX_ID))
-        elif not inner:
-            raise InputError(f"the jobspec asks for {quoted(kind)}; only node, slot, core and gpu can be allocated")
-        if kind == "node" and "slot" in found:  # slots of whole nodes
-            slots, found["slot"] = found["slot"], Count(1, 1)
-            found["node"] = Count(slots.least * count.least, min(slots.most * count.most, MAX_ID))
-        exclusive |= kind in ("node", "slot") and vertex.get("exclusive") is True
-        # A level that is not scheduled, such as a socket, multiplies what is in it.
-        exclusive |= _collect(inner, found, 1 if kind in _KNOWN_TYPES else times * count.least, depth + 1)
-    return exclusive
+class _Totals:
+    """What a walk of the resource tree has met."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, Count] = {}
+        self.levels: list[object] = []
+        self.exclusive = False
+        self.slot_memory = self.node_memory = 0
+
+    def add(self, resources: Any, times: int = 1, above: tuple[object, ...] = ()) -> None:
+        if len(above) > MAX_DEPTH:
+            raise InputError(f"the jobspec's resources are {TOO_DEEP}")
+        if not isinstance(resources, list) or not all(isinstance(vertex, dict) for vertex in resources):
+            raise InputError("the jobspec's resources must be a list of objects")
+        for vertex in resources:
+            kind, inner = vertex.get("type"), vertex.get("with") or []
+            count = _count(vertex.get("count", 1), kind)
+            if kind in _PLACED_TYPES:
+                self._add_placed(vertex, Count(count.least * times, min(count.most * times, MAX_ID)))
+            elif kind == "memory" and "slot" in above:
+                self.slot_memory += count.least * times * _bytes_in(vertex.get("unit"))
+            elif kind == "memory" and "node" in above:
+                self.node_memory += count.least * times * _bytes_in(vertex.get("unit"))
+            placed_before = len(self.counts)
+            self.add(inner, 1 if kind in _PLACED_TYPES else times * count.least, (*above, kind))
+            if kind not in _PLACED_TYPES and len(self.counts) > placed_before and not _holds_one_thing(vertex):
+                self.levels.insert(0, kind)
+
+    def _add_placed(self, vertex: Mapping[str, Any], count: Count) -> None:
+        kind = vertex["type"]
+        if kind in self.counts:
+            raise InputError(f"the jobspec asks for {kind} twice; unlike slots are not supported")
+        if kind == "node" and "slot" in self.counts:  # slots of whole nodes
+            slots, self.counts["slot"] = self.counts["slot"], Count(1, 1)
+            count = Count(slots.least * count.least, min(slots.most * count.most, MAX_ID))
+        self.counts[kind] = count
+        self.exclusive |= kind in ("node", "slot") and vertex.get("exclusive") is True
+
+
+def _holds_one_thing(level: Mapping[str, Any]) -> bool:
+    """One core is on one socket, and one node in one rack, wherever it is placed."""
+    only, *others = level["with"]
+    is_single: bool = level.get("count", 1) == 1 and not others and only.get("count", 1) == 1
+    if only.get("type") in ("node", "core", "gpu"):
+        return is_single
+    return is_single and bool(only.get("with")) and _holds_one_thing(only)
 
 
 def _count(value: Any, kind: object) -> Count:
     if type(value) is int and 0 < value <= MAX_ID:
         return Count(value, value)
-    if isinstance(value, dict) and value.get("operator", "+") == "+" and value.get("operand", 1) == 1:
-        text = f"{value.get('min')}-{value['max']}" if "max" in value else f"{value.get('min')}+"
+    if isinstance(value, dict):
+        bounds = f"{value.get('min', 1)}{'+' if value.get('max') is None else '-' + str(value['max'])}"
+        text = f"{bounds}:{value.get('operand', 1)}:{value.get('operator', '+')}"
     else:
-        text = str(value).strip("[]")
-    match = _COUNT.fullmatch(text)
-    count = Count(int(match[1]), MAX_ID if match[3] else int(match[2] or match[1])) if match else None
-    if count is None or not (0 if kind == "gpu" else 1) <= count.least <= count.most <= MAX_ID:
+        text = str(value).strip("[] ")
+    count = None
+    if match := _COUNT.fullmatch(text):
+        count = Count(int(match[1]), max(MAX_ID, int(match[1])) if match[3] else int(match[2] or match[1]))
+    elif kind not in ("node", "slot") and (match := _FIRST_OF_STEPS.fullmatch(text)):
+        count = Count(int(match[1]), int(match[1]))  # only nodes and slots are ever given more than their least
+    fits = count is not None and (count.most <= MAX_ID or kind not in _PLACED_TYPES)
+    if count is None or not fits or not (0 if kind == "gpu" else 1) <= count.least <= count.most:
         raise InputError(f"the count of {quoted(kind)} must be a positive number or a plain range, not {quoted(value)}")
     return count
+
+
+def _bytes_in(unit: object) -> int:
+    try:
+        return parse_size(f"1{unit or ''}")
+    except InputError:
+        return 0  # RFC 14 lets a unit be any text, and sched-simple runs such a job
+
+
+def _total_tasks(data: Mapping[str, Any]) -> int | None:
+    try:
+        total = data["tasks"][0]["count"]["total"]
+    except (KeyError, IndexError, TypeError):
+        return None
+    return total if type(total) is int and total > 0 else None
 
 
 def _mapping(holder: Mapping[str, Any], key: str) -> Mapping[str, Any]:

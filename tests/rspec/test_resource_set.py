@@ -7,7 +7,6 @@ from support import r_dict
 
 from rverify import IdSet, InputError, ResourceSet
 from rverify.rspec.constraints import matching_ranks
-from rverify.rspec.jobspec import read_jobspec
 
 ids = st.sets(st.integers(0, 3))
 holdings = st.dictionaries(st.integers(0, 5), st.tuples(ids, ids).filter(any))
@@ -108,13 +107,3 @@ def test_constraints(constraint, ranks):
         return IdSet(rank for rank in range(4) if f"n{rank}" in hosts)
 
     assert str(matching_ranks(constraint, IdSet(range(4)), {"fast": IdSet([1, 2])}, ranks_of)) == ranks
-
-
-def test_a_jobspec_with_a_range_and_a_socket():
-    slot = {
-        "type": "slot",
-        "count": 1,
-        "with": [{"type": "socket", "count": 2, "with": [{"type": "core", "count": 3}]}],
-    }
-    spec = read_jobspec({"resources": [{"type": "node", "count": {"min": 2, "max": 4}, "with": [slot]}]})
-    assert (spec.nodes, spec.cores, spec.gpus) == ((2, 4), 6, 0)
