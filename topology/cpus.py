@@ -43,6 +43,10 @@ class Cpus:
             self._cores_in[pus] = IdSet(id_ for id_, found in enumerate(self._found) if found[0] & pus)
         return self._cores_in[pus]
 
+    def efficiency_cores(self, root: Element) -> IdSet:
+        kinds = [kind for kind in root.children if kind.tag == "cpukind" and kind.info("CoreType") == "IntelAtom"]
+        return IdSet.union(self.cores_in(kind.cpuset() or 0) for kind in kinds)
+
     def locality(self, device: Element) -> Locality:
         above = [element for element in device.ancestors() if not element.is_io]
         masks = [mask for mask in (element.cpuset() for element in above) if mask is not None]

@@ -101,6 +101,7 @@ class Topology:
     stamped: bool = False  # restricted by rverify, so GPU ids are known to be the whole node's
     other_vendors: tuple[str, ...] = ()  # those of the whole node that restriction left no GPU of
     memory: int | None = None  # bytes of host memory
+    efficiency_cores: IdSet = field(default_factory=IdSet)  # of a hybrid CPU
 
     @property
     def core_ids(self) -> IdSet:
@@ -171,6 +172,7 @@ class Topology:
             "stamped": self.stamped,
             "other_vendors": list(self.other_vendors),
             "memory": self.memory,
+            "efficiency_cores": str(self.efficiency_cores),
         }
 
     @classmethod
@@ -190,6 +192,7 @@ class Topology:
                 data["stamped"],
                 tuple(data.get("other_vendors", ())),
                 data.get("memory"),
+                IdSet.parse(data.get("efficiency_cores", "")),
             )
         except InputError:
             raise

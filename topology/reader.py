@@ -135,6 +135,7 @@ def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
         stamped=whole is not None,
         other_vendors=tuple(sorted(set(whole.vendors) - {gpu.vendor for gpu in gpus})) if whole else (),
         memory=cpus.memory or None,
+        efficiency_cores=cpus.efficiency_cores(root),
     )
     return ParsedTopology(topology, root, machine, int(version), {gpu.id: raw for gpu, raw in zip(gpus, found)})
 
