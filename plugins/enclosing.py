@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rverify.binding.devices import accessible_gpus, device_files
+from rverify.base.text import named_ids, shortened
+from rverify.binding.devices import reachable_gpus
 from rverify.binding.masks import read_masks
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
@@ -23,6 +24,19 @@ class UsablePart(NamedTuple):
     accessible: IdSet | None
 
 
+def why_withheld(node: Topology, usable: UsablePart, env: Mapping[str, str]) -> str | None:
+    """What leaves this process fewer GPUs than the node has, as a sentence for whoever is refused one."""
+    if usable.gpus == node.gpu_ids:
+        return None
+    selection = read_masks(node, env, usable.accessible)
+    causes = [f"{name}={shortened(env[name])}" for name in selection.variables]
+    if usable.accessible is not None:
+        causes.insert(0, "a device cgroup or container")
+    cause = " with ".join(causes) or "its Slurm job"
+    details = "".join(f" {problem.detail}" for problem in selection.problems)
+    return f"Of {named_ids('GPU', node.gpu_ids)}, {cause} leaves this process {named_ids('GPU', usable.gpus)}.{details}"
+
+
 def usable_part(node: Topology, env: Mapping[str, str]) -> UsablePart:
     """The cores that this process is bound to, and the GPUs that its masks, its cgroup and Slurm leave it."""
     cores = node.cores_of(IdSet(os.sched_getaffinity(0)))
@@ -33,5 +47,5 @@ def usable_part(node: Topology, env: Mapping[str, str]) -> UsablePart:
 
         return UsablePart(cores, *step_gpus(node, env))
     else:
-        accessible = accessible_gpus(device_files(node))
+        accessible = reachable_gpus(node)
     return UsablePart(cores, read_masks(node, env, accessible).gpus, accessible)

@@ -29,6 +29,8 @@ _PCI_TYPE = re.compile(r"([0-9a-f]{4}) \[([0-9a-f]{4}):([0-9a-f]{4})\]")
 _RUNTIME_NAME = re.compile(r"(nvml|rsmi|ze|cuda)([0-9]+)|opencl([0-9]+)d([0-9]+)")
 _PORT_STATE = re.compile(r"Port([0-9]{1,3})State")
 _PORT_ACTIVE = "4"
+_ETHERNET, _OMNI_PATH, _AMAZON = "0200", "0208", "1d0f"
+_MAC_LENGTH = len("00:00:00:00:00:00")
 
 
 class PciId(NamedTuple):
@@ -100,8 +102,20 @@ def runtime_device(element: Element) -> RuntimeDevice | None:
     card = card_of(element)
     word = re.match(r"[a-z0-9]*", (element.info("GPUVendor") or "").lower())
     named = _VENDOR_WORDS.get(word[0], word[0]) if word else ""
-    vendor = _GPU_VENDORS.get(pci_id(card).vendor) or _BACKEND_VENDORS.get(backend) or named or "unknown"
+    claimed = _BACKEND_VENDORS.get(backend) or named
+    if card and claimed in _GPU_VENDORS.values() and not _can_be_of(card, claimed):
+        card = None  # in a virtual machine, hwloc can take the runtime's address for another device's
+    vendor = _GPU_VENDORS.get(pci_id(card).vendor) or claimed or "unknown"
     return RuntimeDevice(element, backend, int(digits), match[3] or "", vendor, card)
+
+
+def _can_be_of(card: Element, vendor: str) -> bool:
+    """Whether this PCI device can be a GPU that the vendor's runtime offers. Hygon's cards run AMD's."""
+    class_, vendor_id, _ = pci_id(card)
+    maker = _GPU_VENDORS.get(vendor_id)
+    if not class_ or (maker is not None and maker not in _BACKEND_VENDORS.values()):
+        return True
+    return maker == vendor and class_.startswith(("03", "0b", _ACCELERATOR))
 
 
 def find_nics(os_devices: Iterable[Element], version: int) -> list[tuple[Nic, Element]]:
@@ -118,13 +132,30 @@ def find_nics(os_devices: Iterable[Element], version: int) -> list[tuple[Nic, El
         elif kind == "3":
             states = [(int(port[1]), state) for key, state in element.infos if (port := _PORT_STATE.fullmatch(key))]
             active = [port for port, state in states if state == _PORT_ACTIVE]
-            nic = Nic(name, "openfabrics", pci_address(card), min(active, default=1), bool(active or not states))
-            found[name] = nic, element
+            first, up = min(active, default=1), bool(active or not states)
+            found[name] = Nic(name, "openfabrics", pci_address(card), first, up, _fabric(element, first)), element
     for elements in slingshot.values():
         # One card can be listed as a network interface, as its VLANs, and as cxiN.
         element = min(elements, key=lambda e: (e.attrs["name"].startswith("cxi"), len(e.attrs["name"])))
-        found[element.attrs["name"]] = Nic(element.attrs["name"], "slingshot", pci_address(card_of(element))), element
+        name = element.attrs["name"]
+        found[name] = Nic(name, "slingshot", pci_address(card_of(element)), fabric="slingshot"), element
     return [found[name] for name in sorted(found, key=natural_key)]
+
+
+def _fabric(device: Element, port: int) -> str:
+    """What an OpenFabrics device's port is cabled to. hwloc does not record the link layer, but it shows."""
+    card, name = card_of(device), device.attrs["name"]
+    class_, vendor, _ = pci_id(card)
+    if vendor == _AMAZON or name.startswith("efa"):
+        return "efa"
+    if name.startswith("hfi1") or class_ == _OMNI_PATH:
+        return "omnipath"
+    if (device.info(f"Port{port}LID") or "0x0") != "0x0":  # only InfiniBand has these
+        return "infiniband"
+    addresses = [address for sibling in (card.children if card else ()) if (address := sibling.info("Address"))]
+    if addresses:
+        return "infiniband" if any(len(address) > _MAC_LENGTH for address in addresses) else "ethernet"
+    return "ethernet" if class_ == _ETHERNET else "infiniband"
 
 
 def legacy_osdev_type(element: Element, version: int) -> str:

@@ -19,6 +19,7 @@ PREFIX = "RverifyDriver"
 _VERSION = "1"
 _PASSING = (f"{PREFIX}State", f"{PREFIX}Problem")
 _WITHHELD = f"{PREFIX}Withheld"
+_FAILURE = f"{PREFIX}Failure"
 
 
 class DriverStamp(NamedTuple):
@@ -29,6 +30,9 @@ class DriverStamp(NamedTuple):
     peers: IdSet = IdSet()  # by the runtime's index
     state: str = OK
     problem: str | None = None
+    alias: str | None = None
+    inferred: bool = False
+    uuid_only: bool = False
 
 
 def write(listing: Element, stamp: DriverStamp) -> None:
@@ -41,6 +45,9 @@ def write(listing: Element, stamp: DriverStamp) -> None:
         "Peers": str(stamp.peers),
         "State": None if stamp.state == OK else stamp.state,
         "Problem": stamp.problem,
+        "Alias": stamp.alias,
+        "Inferred": 1 if stamp.inferred else None,
+        "UUIDOnly": 1 if stamp.uuid_only else None,
     }
     listing.infos = [info for info in listing.infos if not info[0].startswith(PREFIX)]
     listing.infos += [(PREFIX + name, str(value)) for name, value in values.items() if value not in (None, "")]
@@ -68,6 +75,9 @@ def read(listing: Element) -> DriverStamp | None:
             IdSet.parse(values.get("Peers", ""), MAX_DEVICE_ID),
             values.get("State", OK),
             values.get("Problem"),
+            values.get("Alias"),
+            "Inferred" in values,
+            "UUIDOnly" in values,
         )
     except ValueError as error:
         raise InputError(f"the {PREFIX} info attributes of this GPU are damaged: {error}", line=listing.line) from None
@@ -80,11 +90,28 @@ def forget_state(listing: Element) -> None:
 
 def withhold(card: Element, why: str) -> None:
     """Mark a card that is on the bus and that no runtime counts, such as one that a virtual machine has."""
-    card.infos = [*(info for info in card.infos if info[0] != _WITHHELD), (_WITHHELD, why)]
+    release(card)
+    card.infos.append((_WITHHELD, why))
+
+
+def release(card: Element) -> None:
+    card.infos = [info for info in card.infos if info[0] != _WITHHELD]
 
 
 def withheld(card: Element) -> str | None:
     return card.info(_WITHHELD)
+
+
+def note_failure(machine: Element, vendor: str, failure: str) -> None:
+    machine.infos.append((_FAILURE, f"the {vendor} driver {failure}"))
+
+
+def failures(machine: Element) -> list[str]:
+    return [value for name, value in machine.infos if name == _FAILURE]
+
+
+def forget_failures(machine: Element) -> None:
+    machine.infos = [info for info in machine.infos if info[0] != _FAILURE]
 
 
 def _count(text: str | None) -> int | None:

@@ -43,8 +43,14 @@ class _HwlocError(Exception):
     """libhwloc refused, or died."""
 
 
-def discover() -> str:
-    """XML of the machine that this runs on. CPUs that a cgroup denies are listed, outside `allowed_cpuset`."""
+def discover(*, gpu_backends: bool = True) -> str:
+    """XML of the machine that this runs on. CPUs that a cgroup denies are listed, outside `allowed_cpuset`.
+
+    Without `gpu_backends`, hwloc asks no GPU driver, and so cannot hang in one.
+    """
+    left_out = (
+        "-gl" if gpu_backends else "-gl,-nvml,-cuda,-opencl,-rsmi,-levelzero"
+    )  # gl probes X displays, and can hang
 
     def work(lib: ctypes.CDLL) -> bytes:
         # With a mask in force, the CUDA and OpenCL backends would number only what it leaves.
@@ -52,7 +58,7 @@ def discover() -> str:
             os.unsetenv(name)
         os.putenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         os.putenv("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "1")
-        os.putenv("HWLOC_COMPONENTS", os.environ.get("HWLOC_COMPONENTS", "-gl"))  # gl probes X displays, and can hang
+        os.putenv("HWLOC_COMPONENTS", os.environ.get("HWLOC_COMPONENTS", left_out))
         topology = _new_topology(lib)
         lib.hwloc_topology_set_io_types_filter(topology, _KEEP_IMPORTANT)
         lib.hwloc_topology_set_flags(topology, ctypes.c_ulong(_INCLUDE_DISALLOWED))

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.rspec.idset import IdSet
+from rverify.topology.drivers.states import GPU_STATES as GPU_STATES
+from rverify.topology.drivers.states import HIDDEN as HIDDEN
+from rverify.topology.drivers.states import LOST as LOST
+from rverify.topology.drivers.states import OK as OK
+from rverify.topology.drivers.states import UNHEALTHY as UNHEALTHY
+from rverify.topology.faults import Fault
 
 _FORMAT_VERSION = 2  # adds what the drivers say; version 1 reads with the defaults
-_OF_ONE_NODE = frozenset({"uuid", "device_files", "state", "problem"})
-
-# What the driver found when the topology was taken. A hidden GPU is behind a device cgroup, so nothing is known of it.
-GPU_STATES = OK, HIDDEN, LOST, UNHEALTHY = "ok", "hidden", "lost", "unhealthy"
+_OF_ONE_NODE = frozenset({"uuid", "alias", "device_files", "state", "problem"})
 
 
 class Core(NamedTuple):
@@ -65,13 +68,14 @@ class Gpu:
     profile: str | None = None  # a MIG profile such as 1g.5gb, or a partition mode such as CPX
     device_files: tuple[str, ...] = ()  # its own, as paths from /; never a guess, so empty if nothing records them
     uuid_only: bool = False  # its index means nothing to the runtime, so a mask must name its UUID
-    state: str = OK
+    state: str = OK  # what the driver found when the topology was taken
     problem: str | None = None  # why it is lost or unhealthy
+    alias: str | None = None  # a MIG instance's older name, MIG-GPU-<its card's UUID>/<instance ids>
 
     @property
     def is_mig(self) -> bool:
         """CUDA gives a process one MIG instance, and no other GPU beside it."""
-        return self.vendor == "nvidia" and bool(self.profile or (self.uuid or "").startswith("MIG-"))
+        return self.vendor == "nvidia" and bool(self.profile or (self.uuid or self.alias or "").startswith("MIG-"))
 
     @property
     def resource(self) -> str:
@@ -102,6 +106,8 @@ class Topology:
     other_vendors: tuple[str, ...] = ()  # those of the whole node that restriction left no GPU of
     memory: int | None = None  # bytes of host memory
     efficiency_cores: IdSet = field(default_factory=IdSet)  # of a hybrid CPU
+    fabric: str | None = None  # the one that serves the whole node's GPUs
+    doubts: tuple[Fault, ...] = field(default=(), compare=False)  # warnings about how it was found; never stored
 
     @property
     def core_ids(self) -> IdSet:
@@ -119,6 +125,10 @@ class Topology:
     def vendors(self) -> tuple[str, ...]:
         """The whole node's GPU vendors. A job's environment must hide each that it has no GPU of."""
         return (*dict.fromkeys(gpu.vendor for gpu in self.gpus), *self.other_vendors)
+
+    def has_lost(self, vendor: str) -> bool:
+        """A runtime may or may not count a lost card, so the indexes of the others are then uncertain."""
+        return any(gpu.state == LOST and gpu.vendor == vendor for gpu in self.gpus)
 
     def gpu(self, gpu_id: int) -> Gpu:
         if gpu_id not in self._gpus_by_id:
@@ -158,7 +168,15 @@ class Topology:
     def node_type(self) -> tuple[object, ...]:
         """A key that is equal for nodes that differ only in host name, serial numbers, device files and health."""
         gpus = tuple(tuple(value for key, value in vars(gpu).items() if key not in _OF_ONE_NODE) for gpu in self.gpus)
-        return (self.cores, gpus, self.nics, self.has_io, self.other_vendors, self.memory and self.memory >> 30)
+        return (
+            self.cores,
+            gpus,
+            self.nics,
+            self.has_io,
+            self.other_vendors,
+            self.fabric,
+            self.memory and self.memory >> 30,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The whole model as JSON, for `from_dict`."""
@@ -173,6 +191,7 @@ class Topology:
             "other_vendors": list(self.other_vendors),
             "memory": self.memory,
             "efficiency_cores": str(self.efficiency_cores),
+            "fabric": self.fabric,
         }
 
     @classmethod
@@ -193,6 +212,7 @@ class Topology:
                 tuple(data.get("other_vendors", ())),
                 data.get("memory"),
                 IdSet.parse(data.get("efficiency_cores", "")),
+                data.get("fabric"),
             )
         except InputError:
             raise

@@ -41,6 +41,11 @@ class FoundGpu:
         assert self.card is not None
         return self.card
 
+    @property
+    def elements(self) -> list[Element]:
+        """The anchor first. Restriction can change which is the anchor, so a stamp may be on any of them."""
+        return [self.anchor, *self.listings, *filter(None, [self.card])]
+
 
 def find_gpus(cards: Sequence[Element], os_devices: Sequence[Element]) -> list[FoundGpu]:
     listed = [device for device in map(devices.runtime_device, os_devices) if device]
@@ -71,11 +76,16 @@ def _of_vendor(vendor: str, cards: list[Element], listed: list[RuntimeDevice]) -
     leading = _leading(listed)
     covered = {device.card for device in leading}
     unlisted = [card for card in cards if card not in covered]
-    if covered == {None} and len(leading) <= len(cards):
+    if len(leading) <= len(cards) and _cannot_tell_cards_apart(vendor, leading):
         # The backend could not tell which card is which, so the cards count, in PCI order.
         gpus = [FoundGpu(vendor, card) for card in cards]
         for gpu, device in zip(gpus, leading):
             gpu.listings.append(device.element)
+    elif None in covered and len(unlisted) == sum(device.card is None for device in leading):
+        # The devices that hang under no card are the cards that have no device.
+        gpus = [FoundGpu(vendor, device.card or unlisted.pop(0), device) for device in leading]
+        for gpu, device in zip(gpus, leading):
+            gpu.inferred = device.card is None
     else:
         gpus = [FoundGpu(vendor, device.card, device) for device in leading]
         if None not in covered:
@@ -92,6 +102,14 @@ def _of_vendor(vendor: str, cards: list[Element], listed: list[RuntimeDevice]) -
     return gpus
 
 
+def _cannot_tell_cards_apart(vendor: str, leading: list[RuntimeDevice]) -> bool:
+    """In a virtual machine, NVIDIA's OpenCL gives addresses that hwloc misreads, so even a match can be by chance."""
+    cards = {device.card for device in leading}
+    if vendor == "nvidia" and leading and leading[0].backend == "opencl":
+        return None in cards or len(cards) < len(leading)
+    return cards == {None}
+
+
 def _leading(listed: list[RuntimeDevice]) -> list[RuntimeDevice]:
     """The devices of the backend that numbers this vendor's GPUs."""
     groups = _by_backend(listed)
@@ -99,6 +117,10 @@ def _leading(listed: list[RuntimeDevice]) -> list[RuntimeDevice]:
         return []
     if driver_stamps.is_stamped(groups[0][0].element):
         return groups[0]
+    opencl = next((group for group in groups if group[0].backend == "opencl"), [])
+    by_rsmi, by_opencl = ([device.card for device in group] for group in (groups[0], opencl))
+    if groups[0][0].backend == "rsmi" and by_rsmi != by_opencl and Counter(by_rsmi) == Counter(by_opencl):
+        return opencl  # from ROCm 6.1 RSMI sorts by address, while OpenCL still counts as ROCr does
     cuda = next((group for group in groups if group[0].backend == "cuda"), [])
     # NVML lists a card in MIG mode once, and CUDA lists its instances.
     return cuda if len(cuda) > len(groups[0]) and _most_per_card(cuda) > _most_per_card(groups[0]) else groups[0]

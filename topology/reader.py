@@ -17,6 +17,8 @@ from rverify.base.text import natural_key, quoted
 from rverify.rspec.idset import IdSet
 from rverify.topology import devices, driver_stamps, mig, stamps
 from rverify.topology.cpus import Cpus
+from rverify.topology.doubts import find_doubts
+from rverify.topology.fabric import serving_fabric
 from rverify.topology.links import find_peers
 from rverify.topology.model import Gpu, Nic, Topology
 from rverify.topology.numbering import FoundGpu, find_gpus
@@ -65,7 +67,10 @@ def parse_topology(xml: str, source: str = "the topology", *, include_disallowed
 
 
 def parse_with_tree(xml: str, source: str, *, include_disallowed: bool = False) -> ParsedTopology:
-    root = parse_xml(xml, source)
+    return read_tree(parse_xml(xml, source), source, include_disallowed=include_disallowed)
+
+
+def read_tree(root: Element, source: str, *, include_disallowed: bool = False) -> ParsedTopology:
     try:
         return _read(root, include_disallowed)
     except InputError as error:
@@ -122,7 +127,7 @@ def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
     peers = find_peers(root, found)
     paths = [(nic, frozenset(element.ancestors())) for nic, element in nics]
     gpus = _with_uuid_masks([_with_driver(_gpu(gpu, cpus, peers[gpu.id], paths), gpu) for gpu in found])
-    gpus = [stamps.with_stamp(gpu, raw.anchor, cpus) for gpu, raw in zip(gpus, found)]
+    gpus = [stamps.with_stamp(gpu, raw.elements, cpus) for gpu, raw in zip(gpus, found)]
     for id_, times in Counter(gpu.id for gpu in gpus).items():
         if times > 1:
             raise InputError(f"two GPUs have the id {id_}; the XML was changed after rverify stamped it")
@@ -136,6 +141,8 @@ def _read(root: Element, include_disallowed: bool) -> ParsedTopology:
         other_vendors=tuple(sorted(set(whole.vendors) - {gpu.vendor for gpu in gpus})) if whole else (),
         memory=cpus.memory or None,
         efficiency_cores=cpus.efficiency_cores(root),
+        fabric=whole.fabric if whole and whole.fabric else serving_fabric(gpus, [nic for nic, _ in nics]),
+        doubts=tuple(find_doubts(machine, found, is_whole=whole is None)),
     )
     return ParsedTopology(topology, root, machine, int(version), {gpu.id: raw for gpu, raw in zip(gpus, found)})
 
@@ -169,6 +176,9 @@ def _with_driver(gpu: Gpu, found: FoundGpu) -> Gpu:
         device_files=said.device_files or gpu.device_files,
         state=said.state,
         problem=said.problem,
+        alias=said.alias,
+        inferred=said.inferred,
+        uuid_only=said.uuid_only,
     )
 
 

@@ -6,6 +6,8 @@ from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID
 from rverify.rspec.idset import IdSet
 from rverify.topology import devices, driver_stamps, libhwloc, stamps
+from rverify.topology.model import Gpu, Topology
+from rverify.topology.numbering import FoundGpu
 from rverify.topology.reader import ParsedTopology, parse_with_tree
 from rverify.topology.xml_tree import write_xml
 
@@ -27,18 +29,28 @@ def restrict_xml(xml: str, cores: object, gpus: object = None, *, source: str = 
         raise InputError(f"cannot keep GPU {kept - topology.gpu_ids}: {cause}", source)
 
     stamps.stamp_machine(parsed.machine, topology)
+    driver_stamps.forget_failures(parsed.machine)
     kept_cards = {parsed.found[gpu].card for gpu in kept}
     for gpu in topology.gpus:
         found = parsed.found[gpu.id]
         if gpu.id in kept:
-            stamps.stamp_gpu(found.anchor, gpu, topology)
-            driver_stamps.forget_state(found.anchor)
+            _keep(found, gpu, topology)
             continue
         for element in found.listings:
             element.detach()
         if found.card and found.card not in kept_cards:
             found.card.detach()
     return libhwloc.restrict(_for_hwloc2(parsed), pus, source)
+
+
+def _keep(found: FoundGpu, gpu: Gpu, topology: Topology) -> None:
+    for element in found.elements:
+        stamps.forget_stamp(element)
+    stamps.stamp_gpu(found.anchor, gpu, topology)
+    driver_stamps.forget_state(found.anchor)
+    for element in found.listings:
+        if found.card and devices.card_of(element) is not found.card:  # the device that it strayed under may go
+            element.move_under(found.card)
 
 
 def stock_restrict_xml(xml: str, cores: object, *, source: str = "the topology") -> str:

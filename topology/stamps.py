@@ -6,6 +6,7 @@ are recorded by the operating system's numbers, which no restriction changes.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,10 +28,12 @@ class WholeNode(NamedTuple):
 
     has_io: bool
     vendors: tuple[str, ...]
+    fabric: str | None
 
 
 def stamp_machine(machine: Element, topology: Topology) -> None:
-    _write(machine, {"Format": _VERSION, "HasIO": int(topology.has_io), "Vendors": " ".join(topology.vendors)})
+    vendors = " ".join(topology.vendors)
+    _write(machine, {"Format": _VERSION, "HasIO": int(topology.has_io), "Vendors": vendors, "Fabric": topology.fabric})
 
 
 def read_machine_stamp(machine: Element) -> WholeNode | None:
@@ -39,7 +42,11 @@ def read_machine_stamp(machine: Element) -> WholeNode | None:
         return None
     if stamp["Format"] != _VERSION:
         raise InputError(f"stamped in format {quoted(stamp['Format'])} by a newer rverify; upgrade to read it")
-    return WholeNode(stamp.get("HasIO") != "0", tuple(stamp.get("Vendors", "").split()))
+    return WholeNode(stamp.get("HasIO") != "0", tuple(stamp.get("Vendors", "").split()), stamp.get("Fabric"))
+
+
+def forget_stamp(element: Element) -> None:
+    _write(element, {})
 
 
 def stamp_gpu(anchor: Element, gpu: Gpu, topology: Topology) -> None:
@@ -52,7 +59,7 @@ def stamp_gpu(anchor: Element, gpu: Gpu, topology: Topology) -> None:
             "Index": gpu.index,
             "Inferred": int(gpu.inferred),
             "Partition": gpu.partition,
-            "UUIDOnly": 1 if gpu.uuid_only else None,
+            "UUIDOnly": 1 if gpu.uuid_only or topology.has_lost(gpu.vendor) else None,
             "LocalPUs": topology.pus_of(gpu.cores),
             "NearerPUs": " ".join(str(topology.pus_of(ring)) for ring in gpu.core_rings),
             "Package": gpu.package,
@@ -64,12 +71,14 @@ def stamp_gpu(anchor: Element, gpu: Gpu, topology: Topology) -> None:
     )
 
 
-def with_stamp(gpu: Gpu, anchor: Element, cpus: Cpus) -> Gpu:
-    """The GPU as it was on the whole node, if it carries a stamp."""
-    stamp = _read(anchor)
-    if "GpuId" not in stamp:
+def with_stamp(gpu: Gpu, elements: Iterable[Element], cpus: Cpus) -> Gpu:
+    """The GPU as it was on the whole node, if one of its elements carries a stamp."""
+    anchor = next((element for element in elements if element.info(f"{_PREFIX}GpuId")), None)
+    if anchor is None:
         return gpu
     from urllib.parse import unquote
+
+    stamp = _read(anchor)
 
     def number(name: str) -> int | None:
         return IdSet.parse(stamp[name], MAX_DEVICE_ID).first if name in stamp else None

@@ -47,6 +47,11 @@ class Element:
         if self.parent and self in self.parent.children:
             self.parent.children.remove(self)
 
+    def move_under(self, parent: Element) -> None:
+        self.detach()
+        self.parent = parent
+        parent.children.append(self)
+
     def info(self, *names: str) -> str | None:
         """The first of these infos that has a value."""
         return next((value for name in names for key, value in self.infos if key == name and value), None)

@@ -4,37 +4,40 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rverify.rspec.idset import IdSet
+from rverify.topology.drivers import kernel
+from rverify.topology.drivers.states import HIDDEN, LOST
 
 if TYPE_CHECKING:
     from rverify.topology.model import Gpu, Topology
 
 
-def device_files(topology: Topology, root: Path = Path("/")) -> dict[int, Path]:
-    """Device files by GPU id, from the driver's own records. GPUs that the driver does not list are left out."""
-    found = {gpu.id: _device_file(gpu, root) for gpu in topology.gpus}
-    return {gpu: path for gpu, path in found.items() if path is not None}
+def device_files(topology: Topology, root: Path | None = None) -> dict[int, Path]:
+    """By GPU id, the file that a device cgroup denies with it. GPUs that this kernel has no record of are left out."""
+    root = root or Path(kernel.rooted("/"))
+    files = {}
+    for gpu in topology.gpus:
+        if card_file := _device_file(gpu, root):
+            has_its_own = gpu.partition is not None and gpu.device_files
+            files[gpu.id] = root / gpu.device_files[-1].lstrip("/") if has_its_own else card_file
+    return files
 
 
-def accessible_gpus(files: Mapping[int, Path]) -> IdSet | None:
-    """The GPUs whose file opens, or None if none is denied: the numbering is then node-wide."""
-    allowed = IdSet(gpu for gpu, path in files.items() if not is_denied(path))
-    return allowed if len(allowed) < len(files) else None
+def reachable_gpus(topology: Topology) -> IdSet | None:
+    """The GPUs that this process can reach, or None if it is kept from none: the numbering is then node-wide."""
+    # A lost card's file can be gone, and a copy of /sys may have come without /dev.
+    sound = [gpu for gpu in topology.gpus if gpu.state != LOST]
+    files = device_files(topology) if kernel.exists("/dev") else {}
+    denied = IdSet(gpu.id for gpu in sound if gpu.state == HIDDEN or (gpu.id in files and is_denied(files[gpu.id])))
+    return topology.gpu_ids - denied if denied else None
 
 
 def is_denied(path: Path) -> bool:
     """Whether a device cgroup, the file's mode or a container keeps this process from the device."""
-    try:
-        os.close(os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY))
-    except (PermissionError, FileNotFoundError):
-        return True
-    except OSError:
-        pass  # access is checked first, so any other error comes from the driver
-    return False
+    return not os.access(path, os.R_OK)  # `open` would wake the driver, and can hang in it
 
 
 def _device_file(gpu: Gpu, root: Path) -> Path | None:

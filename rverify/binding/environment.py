@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.binding import fabrics, runtimes
+from rverify.binding import fabrics, mps, runtimes
 
 if TYPE_CHECKING:
     from rverify.binding.rules import VendorRules
@@ -27,6 +27,7 @@ class Share(NamedTuple):
     sessions: int
     max_sessions: int
     memory: int | None = None
+    caps_threads: bool = True  # the cap holds even while the job is alone on the GPU
 
 
 class Environment(NamedTuple):
@@ -37,7 +38,12 @@ class Environment(NamedTuple):
 
     def apply(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """A copy of `inherited` with the change made."""
-        return {**{name: value for name, value in inherited.items() if name not in self.unset}, **self.set}
+        kept = {name: value for name, value in inherited.items() if name not in self.unset}
+        return {**kept, **self.within(inherited).set}
+
+    def within(self, inherited: Mapping[str, str]) -> Environment:
+        """The change, with no MPS limit above the one that is inherited."""
+        return self._replace(set={**self.set, **mps.inherited_limits(self.set, inherited)})
 
     def to_dict(self) -> dict[str, object]:
         return {"set": dict(self.set), "unset": list(self.unset)}
@@ -89,9 +95,9 @@ def job_environment(
 
 
 def nic_variables(topology: Topology, nics: Iterable[str]) -> dict[str, str]:
-    """What restricts the network libraries to these NICs."""
-    selected = [topology.nic(name) for name in nics]
-    entries = {rule: [fabrics.nic_entry(nic) for nic in selected if nic.kind == rule.kind] for rule in fabrics.RULES}
+    """What restricts the network libraries to those of these NICs that are up."""
+    up = [nic for nic in map(topology.nic, nics) if nic.up]
+    entries = {rule: [fabrics.nic_entry(n) for n in up if fabrics.kind_of(n) == rule.kind] for rule in fabrics.RULES}
     return {rule.variable: rule.prefix + _join(listed) for rule, listed in entries.items() if listed}
 
 
@@ -110,7 +116,8 @@ def _limits(vendor: VendorRules, gpus: Iterable[Gpu], shares: Mapping[int, Share
     held = {position: shares[gpu.id] for position, gpu in enumerate(gpus) if gpu.id in shares}
     variables = {}
     # There is one percentage for all of a process's devices, so the smallest share decides.
-    percent = min((-(-100 * share.sessions // share.max_sessions) for share in held.values()), default=100)
+    capped = (share for share in held.values() if share.caps_threads)
+    percent = min((-(-100 * share.sessions // share.max_sessions) for share in capped), default=100)
     if vendor.compute_limit and percent < 100:
         variables[vendor.compute_limit] = str(percent)
     caps = [f"{position}={-(-share.memory // _MIB)}M" for position, share in held.items() if share.memory]

@@ -1,4 +1,4 @@
-"""What restricts UCX, NCCL and libfabric's Slingshot provider to some NICs."""
+"""What restricts UCX, NCCL and libfabric's Slingshot and EFA providers to some NICs."""
 
 from __future__ import annotations
 
@@ -14,9 +14,17 @@ RULES = (
     FabricRules("openfabrics", "UCX_NET_DEVICES"),
     FabricRules("openfabrics", "NCCL_IB_HCA", prefix="="),  # without it, mlx5_1 matches mlx5_10 too
     FabricRules("slingshot", "FI_CXI_DEVICE_NAME"),
+    FabricRules("efa", "FI_EFA_IFACE"),  # UCX knows EFA only from 1.19, and would be left with no network
 )
+
+
+def kind_of(nic: Nic) -> str:
+    """The `kind` of the rules that apply to it."""
+    return "efa" if nic.fabric == "efa" else nic.kind
 
 
 def nic_entry(nic: Nic) -> str:
     """The NIC as those variables spell it. Slingshot's network interface hsnN (or hsiN) belongs to the device cxiN."""
-    return re.sub(r"^hs[in](?=\d+$)", "cxi", nic.name) if nic.kind == "slingshot" else f"{nic.name}:{nic.port or 1}"
+    if nic.kind == "slingshot":
+        return re.sub(r"^hs[in](?=\d+$)", "cxi", nic.name)
+    return nic.name if kind_of(nic) == "efa" else f"{nic.name}:{nic.port or 1}"

@@ -98,7 +98,15 @@ class MaskReader:
         matches = [index for index, uuid in uuids.items() if uuid.startswith(text.upper())]
         if len(matches) == 1:
             return matches[0]
+        # An instance's older name starts with its card's UUID, which by itself selects the card's first instance.
+        aliases = {index: gpu.alias.upper() for index, gpu in devices.items() if gpu and gpu.alias}
+        older = [index for index, alias in aliases.items() if alias == text.upper()]
+        older += [index for index, alias in aliases.items() if alias.startswith(f"MIG-{text.upper()}")]
+        if not matches and len({aliases[index].partition("/")[0] for index in older}) == 1:
+            return older[0]
         knows_this_kind = all(uuids.values()) and any(uuid[:4] == text[:4].upper() for uuid in uuids.values())
+        if not aliases and ("/" in text or (text[:4].upper() == "GPU-" and "MIG-" in {u[:4] for u in uuids.values()})):
+            knows_this_kind = False
         if len({uuids[index] for index in matches}) == 1:
             self.is_resolved = False
             self.warn(variable, f"has {quote(text)}, which {len(matches)} partitions share. List indexes")

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
 MASKS = (MASK,)
+THREAD_LIMIT = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+MEMORY_LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
 
 def rules(topology: Topology) -> VendorRules:
@@ -21,8 +23,8 @@ def rules(topology: Topology) -> VendorRules:
         MASK,
         settings={ORDER: "PCI_BUS_ID"},
         hidden={MASK: NO_DEVICE},
-        compute_limit="CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
-        memory_limit="CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+        compute_limit=THREAD_LIMIT,
+        memory_limit=MEMORY_LIMIT,
     )
 
 
@@ -36,4 +38,6 @@ def visible(reader: MaskReader, devices: Devices) -> list[Gpu | None]:
     unlike = len({gpu.model for gpu in devices.values() if gpu}) > 1
     if unlike and reader.env.get(ORDER) != "PCI_BUS_ID" and INDEX.match(reader.env[MASK]):
         reader.warn(MASK, f"counts unlike cards fastest first unless {ORDER}=PCI_BUS_ID is set")
+    if any(gpu and gpu.is_mig for gpu in devices.values()) and INDEX.match(reader.env[MASK]):
+        reader.warn(MASK, "has indexes, and CUDA counts neither MIG instances nor the cards beside them so. List UUIDs")
     return reader.select(MASK, devices, ListSyntax("CUDA", uuid_entry, "shows no device", reads_leading_digits=True))

@@ -34,7 +34,9 @@ MASK_VARIABLES = tuple(name for runtime in RUNTIMES.values() for name in runtime
 
 def node_rules(topology: Topology) -> NodeRules:
     vendors = tuple(runtime.rules(topology) for vendor, runtime in RUNTIMES.items() if vendor in topology.vendors)
-    stale = tuple(name for vendor in vendors for name in vendor.stacked)
+    # Portable runtimes read several vendors' masks, so one that was meant for another node can still hide a GPU.
+    own = {vendor.mask for vendor in vendors} - {name for vendor in vendors for name in vendor.stacked}
+    stale = tuple(name for name in MASK_VARIABLES if vendors and name not in own)
     return NodeRules(vendors, fabrics.RULES, without_gpus=nvidia.rules(topology).hidden, stale=stale)
 
 
@@ -43,8 +45,11 @@ def uuid_entry(gpu: Gpu) -> str | None:
 
 
 def fixed_entries(topology: Topology) -> dict[int, str]:
-    """By GPU id, the UUIDs that masks must use. CUDA takes a MIG instance by no index, and no list mixes the two."""
-    return {gpu.id: entry for gpu in topology.gpus if (gpu.uuid_only or gpu.is_mig) and (entry := uuid_entry(gpu))}
+    """By GPU id, the UUIDs that masks must use, where MIG or a lost card leaves an index without a sure meaning."""
+    unsure = {vendor for vendor in topology.vendors if topology.has_lost(vendor)}
+    wanted = (gpu for gpu in topology.gpus if gpu.uuid_only or gpu.is_mig or gpu.vendor in unsure)
+    # AMD's partitions share their card's UUID.
+    return {gpu.id: entry for gpu in wanted if (entry := uuid_entry(gpu)) and (gpu.is_mig or gpu.partition is None)}
 
 
 def without_stacked_masks(topology: Topology, env: Mapping[str, str]) -> Mapping[str, str]:

@@ -33,6 +33,7 @@ def check(
     env: Mapping[str, str] | None = None,
     accessible: IdSet | None = None,
     per_task: bool = False,
+    recorded: Topology | None = None,
 ) -> Report:
     """Verify `r`, and each of its parents.
 
@@ -43,15 +44,17 @@ def check(
     relative_gpus: GPU ids count within the parent, as cores do.
     env: an environment whose masks must select the allocated GPUs; with `per_task`, some of them.
     accessible: the GPUs that a device cgroup lets the job open, within which its masks count.
+    recorded: the node as it was when `r` was made, to name a card that has gone since. A restricted `seen` serves too.
     """
     chain = [level.with_shared_gpus() for level in (*parents, r)]
     scopes = _scopes(chain, rank)
     findings: list[Finding] = []
+    recorded = recorded or (seen if seen and seen.stamped else None)
     for depth in range(1, len(chain)):
-        outer = _Level(chain[:depth], scopes[depth - 1], topology, relative_gpus, needs_every_host=False)
+        outer = _Level(chain[:depth], scopes[depth - 1], topology, relative_gpus, recorded, needs_every_host=False)
         findings += _findings(outer.faults, chain[depth - 1], f"parent {depth}, ")
 
-    level = _Level(chain, scopes[-1], topology, relative_gpus, needs_every_host=True)
+    level = _Level(chain, scopes[-1], topology, relative_gpus, recorded, needs_every_host=True)
     viewed = _ranks_of_view(chain[-1], seen) if rank is None else scopes[-1]
     results = []
     for ranks, levels, node in level.resolved:
@@ -75,7 +78,13 @@ class _Level:
     """The innermost R of a chain, resolved against its parents and the hardware."""
 
     def __init__(
-        self, chain: Sequence[ResourceSet], scope: IdSet, topology: Topologies, relative: bool, needs_every_host: bool
+        self,
+        chain: Sequence[ResourceSet],
+        scope: IdSet,
+        topology: Topologies,
+        relative: bool,
+        recorded: Topology | None,
+        needs_every_host: bool,
     ) -> None:
         self.faults = list(against_parents(chain, scope))
         self.resolved: list[tuple[IdSet, list[Holding], Topology | None]] = []
@@ -85,10 +94,14 @@ class _Level:
                 node = None if kind is None else nodes[kind]
                 levels, faults = resolve(lineage, node, relative)
                 if node and len(chain) == 1:
-                    faults += checks.against_hardware(levels[0], node)
+                    faults += checks.against_hardware(levels[0], node, recorded if _is_of(recorded, node) else None)
                 self.faults += [(part, fault) for fault in faults]
                 if len(lineage) == len(chain):
                     self.resolved.append((part, levels, node))
+
+
+def _is_of(recorded: Topology | None, node: Topology) -> bool:
+    return recorded is not None and (recorded.host == node.host or None in (recorded.host, node.host))
 
 
 def _nodes(r: ResourceSet, scope: IdSet, topology: Topologies, required: bool) -> tuple[list[Topology], RankMap[int]]:
@@ -102,7 +115,9 @@ def _nodes(r: ResourceSet, scope: IdSet, topology: Topologies, required: bool) -
         name = host if host in topology else host.partition(".")[0]
         if name in topology:
             node = topology[name]
-            kinds.setdefault((node.node_type, *(gpu.uuid for gpu in node.gpus)), (node, []))[1].append(rank)
+            kinds.setdefault((node.node_type, *((gpu.uuid, gpu.state) for gpu in node.gpus)), (node, []))[1].append(
+                rank
+            )
         elif required:
             raise InputError(f"there is no {host}.xml for rank {rank}", getattr(topology, "path", None))
     nodes = [node for node, _ in kinds.values()]

@@ -9,21 +9,26 @@ from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding
 from rverify.topology.model import Gpu, Topology
 from rverify.verify.findings import ERROR, WARNING, Fault
+from rverify.verify.health import card_name, gone_since, health_faults
 
 _LISTED = 4
 
 
-def against_hardware(held: Holding, node: Topology) -> Iterator[Fault]:
+def against_hardware(held: Holding, node: Topology, recorded: Topology | None = None) -> Iterator[Fault]:
+    """`recorded` is the node, or a part of it, as it was when the allocation was made."""
     cores, gpus = held.cores - node.core_ids, held.gpus - node.gpu_ids
     if cores:
         has = named_ids("core", node.core_ids)
         yield Fault("core-missing", ERROR, cores, f"{_are('core', cores)} allocated, but the node has {has}.")
     if gpus and not node.has_io:
         yield _no_io(gpus)
+    elif gone := [gpu for gpu in gone_since(recorded, node) if gpu.id in held.gpus] if recorded and node.has_io else []:
+        yield _gone(gone, node)
     elif gpus:
         has = named_ids("GPU", node.gpu_ids)
         cure = "Compare R with the hardware: rverify show"
         yield Fault("gpu-missing", ERROR, gpus, f"{_are('GPU', gpus)} allocated, but the node has {has}.\n{cure}")
+    yield from health_faults(node.gpu(gpu) for gpu in held.gpus & node.gpu_ids)
 
 
 def advice(held: Holding, node: Topology) -> Iterator[Fault]:
@@ -35,7 +40,21 @@ def advice(held: Holding, node: Topology) -> Iterator[Fault]:
         where = f"Local: {named_ids('core', near)}" if near else "No core of this topology is local"
         detail = f"{_subject(far)} far from every allocated core, so transfers are slower.\n{where}."
         yield Fault("gpu-remote", WARNING, _ids(far), detail)
-    yield from _inferred(present)
+    yield from uncertain_ids(present, node)
+
+
+def uncertain_ids(gpus: list[Gpu], node: Topology) -> Iterator[Fault]:
+    """Those of these GPUs' ids that are a guess, or that hwloc's backends dispute."""
+    yield from _inferred(gpus)
+    yield from (doubt._replace(ids=doubt.ids & _ids(gpus)) for doubt in node.doubts if doubt.ids & _ids(gpus))
+
+
+def mig_faults(gpus: list[Gpu]) -> Iterator[Fault]:
+    """For the GPUs of one process."""
+    nvidia = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
+    if len(nvidia) > 1 and any(gpu.is_mig for gpu in nvidia):
+        detail = f"{named_ids('GPU', _ids(nvidia))} include a MIG instance, which CUDA uses only alone."
+        yield Fault("mig-combined", WARNING, _ids(nvidia), f"{detail}\nGive each process one instance.")
 
 
 def against_view(held: Holding, seen: Topology, node: Topology | None) -> Iterator[Fault]:
@@ -81,6 +100,7 @@ def against_environment(
         detail = f"{selects} {named_ids('GPU', selection.gpus)}; the job holds {named_ids('GPU', expected)}."
         cure = [f"Set it with: rverify env --gpus {expected}"] if expected and not causes else []
         yield Fault("env-mismatch", ERROR if expected or masks else WARNING, wrong, "\n".join([detail, *causes, *cure]))
+    yield from mig_faults([node.gpu(gpu) for gpu in selection.gpus & expected])
     yield from (problem._replace(ids=expected) for problem in selection.problems if problem.severity == WARNING)
 
 
@@ -124,8 +144,15 @@ def _extra(gpus: list[Gpu]) -> Iterator[Fault]:
 def _inferred(gpus: list[Gpu]) -> Iterator[Fault]:
     ids = _ids([gpu for gpu in gpus if gpu.inferred])
     if ids:
-        cure = "The runtime may count otherwise; an hwloc built with NVML, RSMI or Level Zero can tell."
+        cure = "The runtime may count otherwise; its driver can tell. On that node: rverify dump"
         yield Fault("gpu-ids-inferred", WARNING, ids, f"{_are('GPU', ids)} numbered by PCI order.\n{cure}")
+
+
+def _gone(gpus: list[Gpu], node: Topology) -> Fault:
+    names = " and ".join(f"GPU {gpu.id}, {card_name(gpu)}," for gpu in gpus[:_LISTED])
+    detail = f"{names} {'is' if len(gpus) == 1 else 'are'} allocated and gone from the node."
+    has = f"It now has {named_ids('GPU', node.gpu_ids)}, so later cards may have new ids: rverify show"
+    return Fault("gpu-missing", ERROR, _ids(gpus), f"{detail}\n{has}")
 
 
 def _no_io(gpus: IdSet) -> Fault:

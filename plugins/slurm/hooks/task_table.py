@@ -24,7 +24,7 @@ def task_table(topology: Topology, files: Mapping[int, Path], max_hca: MaxHca) -
         use.update(names)
         nics: dict[str, list[str]] = {}
         for nic in map(topology.nic, names):
-            nics.setdefault(nic.kind, []).append(fabrics.nic_entry(nic))
+            nics.setdefault(fabrics.kind_of(nic), []).append(fabrics.nic_entry(nic))
         gpus.append(_row(gpu, str(files[gpu.id]) if gpu.id in files else None, nics))
     return {"version": VERSION, "rules": node_rules(topology).to_dict(), "gpus": gpus}
 

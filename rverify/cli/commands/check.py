@@ -21,6 +21,7 @@ from rverify.verify.findings import Report
 @click.argument("r_file", metavar="[R]", type=PATH, required=False)
 @click.option("--topology", type=PATH, metavar="XML|DIR", help="The whole node, or a directory of HOST.xml files.")
 @click.option("--seen", type=PATH, metavar="XML", help="The topology that the nested instance sees.")
+@click.option("--recorded", type=PATH, metavar="XML", help="An earlier dump of the node, to name a card that is gone.")
 @click.option("--parent", "parents", type=PATH, metavar="R", multiple=True, help="An enclosing R; outermost first.")
 @click.option("--rank", type=click.IntRange(0), help="Check this rank only.")
 @click.option("--relative-gpus", is_flag=True, help="GPU ids count within the parent, as under device cgroups.")
@@ -30,6 +31,7 @@ def check_command(
     r_file: str | None,
     topology: str | None,
     seen: str | None,
+    recorded: str | None,
     parents: Sequence[str],
     rank: int | None,
     relative_gpus: bool,
@@ -47,9 +49,9 @@ def check_command(
       rverify check inner.json --parent outer.json --topology xml-dir/ --env env.txt
       flux run -n1 -g2 rverify check
     """
-    one_stdin(r_file, topology, seen, env_file, *parents)
+    one_stdin(r_file, topology, seen, recorded, env_file, *parents)
     if r_file is None:
-        if seen or parents or env_file or relative_gpus or rank is not None:
+        if seen or recorded or parents or env_file or relative_gpus or rank is not None:
             raise InputError("give the R to check; without one, only --topology and --json apply")
         report = _current_job(topology)
     else:
@@ -59,6 +61,7 @@ def check_command(
             seen=load_topology(seen) if seen else None,
             parents=[load_resource_set(parent) for parent in parents],
             rank=rank,
+            recorded=load_topology(recorded) if recorded else None,
             relative_gpus=relative_gpus,
             env=_saved_environment(env_file) if env_file else None,
         )

@@ -6,12 +6,14 @@ from typing import Any
 
 import click
 
-from rverify.base.text import plural, printable
+from rverify.base.text import named_ids, plural, printable
 from rverify.base.units import format_size
 from rverify.cli.options.common import PATH, json_option
 from rverify.cli.options.inputs import topology_or_live
-from rverify.cli.render.terminal import echo_json, table
-from rverify.topology.model import Gpu, Topology
+from rverify.cli.render.terminal import echo_json, table, warn
+from rverify.rspec.idset import IdSet
+from rverify.topology.model import HIDDEN, Gpu, Topology
+from rverify.verify.health import CODES, health_finding
 
 _PLAIN_KEYS = ("id", "index", "vendor", "resource", "model", "memory", "pci", "partition", "uuid", "inferred")
 
@@ -23,7 +25,7 @@ _PLAIN_KEYS = ("id", "index", "vendor", "resource", "model", "memory", "pci", "p
 def show_command(xml: str | None, as_json: bool, svg: bool) -> None:
     """List the GPUs with their local cores and closest NICs.
 
-    XML is an hwloc dump (`lstopo --of xml`) of version 1, 2 or 3. Without it, this machine is shown.
+    XML is an hwloc dump (`rverify dump`, or `lstopo --of xml`) of version 1, 2 or 3. Without it, this machine is shown.
 
     \b
     Examples:
@@ -34,6 +36,7 @@ def show_command(xml: str | None, as_json: bool, svg: bool) -> None:
     if svg and as_json:
         raise click.UsageError("choose --json or --svg")
     topology = topology_or_live(xml)
+    warn(doubt for doubt in topology.doubts if doubt.ids or xml)
     if svg:
         from rverify.cli.render.svg import draw_node
 
@@ -41,7 +44,8 @@ def show_command(xml: str | None, as_json: bool, svg: bool) -> None:
     elif as_json:
         gpus = [_gpu_json(gpu) for gpu in topology.gpus]
         nics = [nic._asdict() for nic in topology.nics]
-        echo_json({"host": topology.host, "cores": len(topology.cores), "gpus": gpus, "nics": nics})
+        node = {"host": topology.host, "cores": len(topology.cores), "fabric": topology.fabric}
+        echo_json({**node, "gpus": gpus, "nics": nics})
     else:
         click.echo(_text(topology))
 
@@ -49,7 +53,8 @@ def show_command(xml: str | None, as_json: bool, svg: bool) -> None:
 def _gpu_json(gpu: Gpu) -> dict[str, Any]:
     plain = {key: getattr(gpu, key) for key in _PLAIN_KEYS}
     near = {"cores": str(gpu.cores), "nics": list(gpu.nics), "peers": str(gpu.peers)}
-    return {**plain, **near, "profile": gpu.profile, "device_files": list(gpu.device_files), "state": gpu.state}
+    health = {"state": gpu.state, "problem": gpu.problem}
+    return {**plain, **near, "profile": gpu.profile, "device_files": list(gpu.device_files), **health}
 
 
 def _text(topology: Topology) -> str:
@@ -63,7 +68,7 @@ def _text(topology: Topology) -> str:
             format_size(gpu.memory) if gpu.memory else None,
             gpu.pci if gpu.partition is None else f"{gpu.pci}/{gpu.partition}",
             gpu.cores,
-            ",".join(gpu.nics),
+            ",".join(name if topology.nic(name).up else f"{name}(down)" for name in gpu.nics),
             gpu.peers,
         )
         for gpu in topology.gpus
@@ -71,7 +76,10 @@ def _text(topology: Topology) -> str:
     if rows:
         lines += ["", table(("GPU", "VENDOR", "MODEL", "MEMORY", "PCI", "LOCAL CORES", "CLOSEST NICS", "PEERS"), rows)]
     if any(gpu.inferred for gpu in topology.gpus):
-        lines += ["", "* numbered by PCI order, because no GPU runtime gave hwloc its node-wide number"]
+        lines += ["", "* numbered by PCI order, because neither a driver nor hwloc gave its node-wide number"]
+    lines += [printable(health_finding(gpu)) for gpu in topology.gpus if gpu.state in CODES]
+    if hidden := IdSet(gpu.id for gpu in topology.gpus if gpu.state == HIDDEN):
+        lines += [f"The driver does not show {named_ids('GPU', hidden)} to this process, as under a device cgroup."]
     if not topology.has_io:
         lines += ["No I/O devices are listed, so this says nothing about GPUs. Dump with: lstopo --whole-io --of xml"]
     return "\n".join(lines)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from rverify.base.errors import InputError
+from rverify.cli.render.terminal import warn
 from rverify.topology.model import Topology
 from rverify.topology.reader import TopologyDirectory, load_topology
 
@@ -20,7 +21,9 @@ def topology_or_live(path: str | None) -> Topology:
         return load_topology(path)
     from rverify.topology.live import live_topology
 
-    return live_topology()
+    topology = live_topology()
+    warn(doubt for doubt in topology.doubts if doubt.code == "driver-failed")
+    return topology
 
 
 def xml_or_live(path: str | None) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from rverify.base.text import plural, printable
 if TYPE_CHECKING:
     from click._termui_impl import ProgressBar
 
-    from rverify.verify.findings import Report
+    from rverify.verify.findings import Fault, Report
 
 _BOLD, _RED, _GREEN, _YELLOW = "1", "1;31", "1;32", "1;33"
 _STYLES = {"error": _RED, "denied": _RED, "FAIL": _RED, "warning": _YELLOW, "pending": _YELLOW, "ok": _GREEN}
@@ -46,6 +46,12 @@ def labelled(label: str, code: str, message: str) -> str:
     """`error  gpu-missing  ...`, with later lines indented."""
     indent = "\n" + " " * (len(label) + 2)
     return f"{verdict(label)}  {code}  {indent.join(map(printable, message.split(chr(10))))}"
+
+
+def warn(faults: Iterable[Fault]) -> None:
+    """On standard error, one line each, for a command whose output is something else."""
+    for fault in faults:
+        print(f"rverify: warning: {fault.code}: {printable(' '.join(fault.detail.split()))}", file=sys.stderr)
 
 
 def finish_with_report(report: Report, as_json: bool) -> NoReturn:

@@ -24,7 +24,10 @@ def selector_of(pool: Pool, gpu: Gpu) -> str | None:
 
 def grant_environment(pool: Pool, request: Request, grant: Grant, accessible: Container[int] | None) -> Environment:
     need, slots = grant.need, list(granted_slots(pool, grant))
-    shares = {slot.gpu.id: Share(need.sessions, slot.device_limit, need.gpu_memory or None) for slot in slots}
+    shares = {
+        slot.gpu.id: Share(need.sessions, slot.device_limit, need.gpu_memory or None, pool.policy.mps_threads)
+        for slot in slots
+    }
     selectors = {slot.gpu.id: name for slot in slots if (name := selector_of(pool, slot.gpu))}
     nics = () if (request.max_hca or pool.policy.max_hca_per_gpu) == "inf" else grant.nics
     topology = pool.nodes[grant.rank].topology

@@ -1,0 +1,43 @@
+"""What is wrong with a node's GPUs themselves, as their drivers found them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from rverify.rspec.idset import IdSet
+from rverify.topology.model import LOST, UNHEALTHY, Gpu, Topology
+from rverify.verify.findings import ERROR, Fault
+
+CODES = {LOST: "gpu-lost", UNHEALTHY: "gpu-unhealthy"}
+_CURES = {
+    LOST: "Look in the kernel's log (dmesg), and reboot. If it stays away, check the card's power and seating.",
+    UNHEALTHY: "Once no job uses it, reset it or reboot. If the errors return, replace it.",
+}
+
+
+def health_faults(gpus: Iterable[Gpu]) -> Iterator[Fault]:
+    """One for each card and problem."""
+    alike: dict[tuple[str, str, str | None], list[Gpu]] = {}
+    for gpu in gpus:
+        if gpu.state in CODES:
+            alike.setdefault((gpu.identity[0], gpu.state, gpu.problem), []).append(gpu)
+    for first, *others in alike.values():
+        rest = f"\nSo are GPUs {IdSet(gpu.id for gpu in others)} of the same card." if others else ""
+        detail = f"{health_finding(first)}.{rest}\n{_CURES[first.state]}"
+        yield Fault(CODES[first.state], ERROR, IdSet(gpu.id for gpu in (first, *others)), detail)
+
+
+def health_finding(gpu: Gpu) -> str:
+    return f"{gpu.describe()} is {gpu.state}: {gpu.problem or 'the driver gave no cause'}"
+
+
+def gone_since(recorded: Topology, node: Topology) -> list[Gpu]:
+    """The GPUs of an earlier topology that the node no longer has, with the ids that they had then."""
+    present = {gpu.identity for gpu in node.gpus}
+    cards = {gpu.pci for gpu in node.gpus if gpu.pci}  # one that was only partitioned anew is still there
+    return [gpu for gpu in recorded.gpus if gpu.identity not in present and gpu.pci not in cards]
+
+
+def card_name(gpu: Gpu) -> str:
+    """`Tesla V100 at 0004:05:00.0 (GPU-0473...)`, for a card whose id now means another."""
+    return f"{gpu.model or gpu.vendor} at {gpu.pci or 'an unknown address'}{f' ({gpu.uuid})' if gpu.uuid else ''}"

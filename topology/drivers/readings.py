@@ -1,0 +1,84 @@
+"""What the drivers say now of a topology that was taken earlier. Its GPUs keep their ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rverify.topology.drivers import kernel
+from rverify.topology.drivers.answer import Answer, Device
+from rverify.topology.drivers.lineup import line_up
+from rverify.topology.drivers.states import HIDDEN, LOST, OK
+from rverify.topology.model import Gpu, Nic, Topology
+
+_PORTS = "/sys/class/infiniband/{}/ports"
+_ACTIVE = "4:"
+
+
+def read_gpus(topology: Topology, answers: Sequence[Answer]) -> dict[int, Device]:
+    """By GPU id. A GPU whose driver is absent or failed is left out, since nothing is known of it."""
+    readings = {}
+    for answer in (answer for answer in answers if not answer.failure):
+        lineup = line_up(answer, topology.gpus)
+        unused = {card.pci: card.why for card in answer.unused}
+        for gpu in (gpu for gpu in topology.gpus if gpu.vendor == answer.vendor and gpu.pci):
+            on_card = [device for device in lineup if device.pci == gpu.pci]
+            readings[gpu.id] = _reading(gpu, on_card, unused.get(gpu.pci or ""))
+    return readings
+
+
+def with_readings(topology: Topology, readings: Mapping[int, Device]) -> Topology:
+    """With the GPUs' present health."""
+    gpus = (
+        replace(gpu, state=now.state, problem=now.problem) if (now := readings.get(gpu.id)) else gpu
+        for gpu in topology.gpus
+    )
+    return replace(topology, gpus=tuple(gpus))
+
+
+def with_live_ports(topology: Topology) -> Topology:
+    """With the NICs' present link state. For this machine's topology only."""
+    return replace(topology, nics=tuple(map(_with_live_port, topology.nics)))
+
+
+def is_this_machine(topology: Topology, answers: Sequence[Answer]) -> bool:
+    """Like nodes have the same addresses, so only a UUID proves that a file is of this one."""
+    live = {device.uuid for answer in answers for device in (*answer.listed, *answer.unlisted)}
+    return any(gpu.uuid in live for gpu in topology.gpus if gpu.uuid)
+
+
+def is_outdated(topology: Topology, answers: Sequence[Answer]) -> bool:
+    """Whether the whole node now has other GPUs, or numbers them otherwise. Health alone is no such change."""
+    for answer in (answer for answer in answers if not answer.failure):
+        recorded = [gpu for gpu in topology.gpus if gpu.vendor == answer.vendor]
+        lineup = line_up(answer, recorded)
+        if len(lineup) != len(recorded) or not all(map(_is_same, recorded, lineup)):
+            return True
+    return False
+
+
+def _is_same(gpu: Gpu, device: Device) -> bool:
+    facts = (device.uuid or gpu.uuid, device.memory or gpu.memory, device.profile or gpu.profile)
+    return (device.pci, device.partition, *facts) == (gpu.pci, gpu.partition, gpu.uuid, gpu.memory, gpu.profile)
+
+
+def _reading(gpu: Gpu, on_card: Sequence[Device], why_unused: str | None) -> Device:
+    """A card that was swapped is as good as the old one, unless the masks name the old one's UUID."""
+    if not on_card:
+        return Device(gpu.pci, LOST, why_unused or "the driver no longer lists it")
+    if gpu.is_mig and gpu.uuid:
+        device = next((device for device in on_card if device.uuid == gpu.uuid), None)
+    else:
+        device = next((device for device in on_card if device.partition == gpu.partition), None)
+    if device and not (gpu.uuid_only and gpu.uuid and device.uuid and device.uuid != gpu.uuid):
+        return device
+    if all(device.state != OK for device in on_card) or any(device.state == HIDDEN for device in on_card):
+        return next(device for device in on_card if device.state != OK)._replace(use=None)
+    return Device(gpu.pci, LOST, "its card has been partitioned anew or replaced")
+
+
+def _with_live_port(nic: Nic) -> Nic:
+    folder = _PORTS.format(nic.name)
+    ports = kernel.names(folder, "[0-9]{1,3}") if nic.kind == "openfabrics" else []
+    active = [int(port) for port in ports if (kernel.text(f"{folder}/{port}/state") or "").startswith(_ACTIVE)]
+    return nic._replace(port=min(active, default=1), up=bool(active)) if ports else nic
