@@ -20,15 +20,20 @@ from typing import Any
 
 from rverify.base.errors import UnavailableError
 from rverify.base.files import FilePath
+from rverify.base.text import natural_key
 from rverify.harness.sandbox import Sandbox
 from rverify.placement.model.policy import Policy
-from rverify.plugins.slurm.config.gres_conf import gres_conf, kind_of
+from rverify.plugins.slurm.config.cluster_conf import cluster_conf
+from rverify.plugins.slurm.config.hostnames import expand
+from rverify.plugins.slurm.config.releases import LEAST_LOADED_SHARDS, Release
 from rverify.plugins.slurm.hooks.install import hook_files
 from rverify.plugins.slurm.hooks.settings import HookSettings
-from rverify.topology.reader import load_topology
+from rverify.topology.model import Topology
+from rverify.topology.reader import TopologyDirectory, load_topology
 
 PREFIX_VARIABLE = "RVERIFY_SLURM_PREFIX"
 _PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "unshare", "nsenter", "ip")
+_FIRST_PORT = 7000
 _DEVICE_MAJOR = 60  # set aside for local use, so no real driver answers
 _CGROUPS = Path("/sys/fs/cgroup/devices")
 _UNSHARE = ("unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
@@ -54,15 +59,16 @@ _SETTINGS = (
 
 
 class SlurmCluster(Sandbox):
-    """Nodes node0, node1, ... with the gres.conf that `rverify slurm gres-conf` gives for the topology and policy.
+    """Nodes with the files that `rverify slurm gres-conf` gives for the topology and policy.
 
-    `settings` and `node` override keys of slurm.conf and of its NodeName line; `gres` replaces gres.conf, with {dev}
+    One `topology` makes like nodes node0, node1, ... For unlike ones, give one by host, or a directory of HOST.xml.
+    `settings` and `node` override keys of slurm.conf and of its NodeName lines; `gres` replaces gres.conf, with {dev}
     for the folder of device files. `hooks` installs rverify's. RVERIFY_SLURM_PREFIX names a Slurm that is not on PATH.
     """
 
     def __init__(
         self,
-        topology: FilePath,
+        topology: FilePath | Mapping[str, FilePath],
         *,
         policy: Policy | Mapping[str, Any] | None = None,
         nodes: int = 2,
@@ -73,9 +79,11 @@ class SlurmCluster(Sandbox):
         gres: str | None = None,
     ) -> None:
         super().__init__("Slurm")
-        self.hosts = [f"node{number}" for number in range(nodes)]
-        self.version = (0, 0)
-        self._source, self._topology = topology, load_topology(topology)
+        self._sources = _sources(topology, nodes)
+        self.hosts = list(self._sources)
+        self.version = Release(0, 0)
+        loaded = {source: load_topology(source) for source in set(self._sources.values())}
+        self._topologies = {host: loaded[source] for host, source in self._sources.items()}
         self._policy = policy if isinstance(policy, Policy) else Policy.from_dict(policy or {})
         self._constrain, self._hooks = constrain_devices, hooks
         self._settings, self._node, self._gres = settings or {}, node or {}, gres
@@ -108,7 +116,10 @@ class SlurmCluster(Sandbox):
         return [*inside, *super().command(*words)]
 
     def node_states(self) -> list[str]:
-        return self.run("sinfo", "-h", "-N", "-o", "%T", check=False).stdout.split()
+        """In the order of `hosts`."""
+        words = self.run("sinfo", "-h", "-N", "-o", "%N %T", check=False).stdout.split()
+        states = dict(zip(words[::2], words[1::2]))
+        return [states[host] for host in self.hosts if host in states]
 
     def stop(self) -> None:
         super().stop()
@@ -121,29 +132,27 @@ class SlurmCluster(Sandbox):
         self.folder.chmod(0o755)  # munge insists
         for name in ("dev", "xml", "state", "cgroup/devices"):
             (self.folder / name).mkdir(parents=True)
-        for host in self.hosts:
-            shutil.copyfile(self._source, self.node_xml(host))
+        for host, source in self._sources.items():
+            shutil.copyfile(source, self.node_xml(host))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "FLUX_URI"))}
         self.env = {**inherited, "PATH": _search_path(), "SLURM_CONF": str(self.conf)}
         self.conf.write_text("ClusterName=rverify\nSlurmctldHost=localhost\n")
-        major, minor = re.findall("[0-9]+", self.out("slurmd", "-V"))[:2]
-        self.version = (int(major), int(minor))
+        self.version = Release.parse(self.out("slurmd", "-V"))
         self._write_config()
         self._spawn([*_UNSHARE, "sh", "-ec", self._script()])
         self.wait_until(self._is_settled, "the nodes to register")
 
     def _is_settled(self) -> bool:
-        if fatal := re.search(r"fatal: .*", self.log()):
+        if fatal := re.search(r"fatal: .*|slurmd initialization failed", self.log()):
             raise UnavailableError(f"Slurm did not start: {fatal[0]}")
         states = self.node_states()
         return len(states) == len(self.hosts) and not any(state.startswith("unk") or "*" in state for state in states)
 
     def _write_config(self) -> None:
-        folder, hosts = self.folder, f"node[0-{len(self.hosts) - 1}]"
-        files = {gpu.id: folder / f"dev/nvidia{gpu.id}" for gpu in self._topology.gpus}
-        generated = gres_conf(kind_of(self._topology, self._policy, self.hosts[0]), None, files=files)
-        needed = dict(line.split("=", 1) for line in generated.slurm_conf[:-1])
-        if self.version < (23, 11) or "SelectTypeParameters" not in needed:
+        folder = self.folder
+        generated = cluster_conf(self._topologies, self._policy, files_of=self._device_files)
+        needed = dict(line.split("=", 1) for line in (generated.gres_types, *generated.settings))
+        if self.version < LEAST_LOADED_SHARDS or "SelectTypeParameters" not in needed:
             needed["SelectTypeParameters"] = "CR_Core"
         settings = {
             **dict(line.format(folder=folder).split("=", 1) for line in _SETTINGS),
@@ -151,21 +160,17 @@ class SlurmCluster(Sandbox):
             "TaskPlugin": "task/cgroup" if self._constrain else "task/none",
             **self._settings,
         }
-        node = {
-            "NodeName": hosts,
-            "NodeHostname": "localhost",
-            "NodeAddr": "127.0.0.1",
-            "Port": f"[7000-{6999 + len(self.hosts)}]",
-            "RealMemory": "1000",
-            **dict(word.split("=", 1) for word in generated.slurm_conf[-1].split()[1:]),
-            **self._node,
-        }
         lines = [f"{key}={value}" for key, value in settings.items()]
-        lines.append(" ".join(f"{key}={value}" for key, value in node.items()))
+        port = _FIRST_PORT
+        for line in generated.node_lines:
+            node = dict(word.split("=", 1) for word in line.split())
+            first, port = port, port + len(expand(node["NodeName"]))
+            node.update(NodeHostname="localhost", NodeAddr="127.0.0.1", Port=f"[{first}-{port - 1}]", RealMemory="1000")
+            lines.append(" ".join(f"{key}={value}" for key, value in {**node, **self._node}.items()))
         lines.append("PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP")
         self.conf.write_text("".join(f"{line}\n" for line in lines))
         (folder / "gres.conf").write_text(
-            generated.text() if self._gres is None else self._gres.format(dev=folder / "dev")
+            generated.files()["gres.conf"] if self._gres is None else self._gres.format(dev=folder / "dev")
         )
         constrained = f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}/cgroup\nConstrainDevices=yes\n"
         (folder / "cgroup.conf").write_text(
@@ -180,6 +185,18 @@ class SlurmCluster(Sandbox):
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
 
+    def _device_files(self, node: Topology) -> dict[int, list[str]]:
+        """dev/nvidiaID for any vendor, unless NVIDIA's driver has its own names on record, as it does for MIG."""
+        is_recorded = any(gpu.device_files for gpu in node.gpus if gpu.vendor == "nvidia")
+        files = {}
+        for gpu in node.gpus:
+            usual = (
+                f"/dev/dri/renderD{128 + gpu.id}" if is_recorded and gpu.vendor != "nvidia" else f"/dev/nvidia{gpu.id}"
+            )
+            paths = (gpu.device_files if is_recorded else ()) or (usual,)
+            files[gpu.id] = [f"{self.folder}/dev/{_below_dev(path)}" for path in paths]
+        return files
+
     def _script(self) -> str:
         lines = [
             "exec 3>&1 >&2",
@@ -187,8 +204,15 @@ class SlurmCluster(Sandbox):
             "ip address add 127.0.0.2/8 dev lo",  # name lookups fail while 127.0.0.1 is the only address
             "echo localhost > /proc/sys/kernel/hostname",
             "mount -t tmpfs tmpfs dev",  # the temporary directory may forbid device files
-            *(f"mknod -m 666 dev/nvidia{gpu.id} c {_DEVICE_MAJOR} {gpu.id}" for gpu in self._topology.gpus),
         ]
+        files = {
+            file for node in self._topologies.values() for own in self._device_files(node).values() for file in own
+        }
+        for minor, file in enumerate(sorted(files, key=natural_key)):
+            lines += [
+                f"mkdir -p {quote(os.path.dirname(file))}",
+                f"mknod -m 666 {quote(file)} c {_DEVICE_MAJOR} {minor}",
+            ]
         if self._constrain:
             own = re.search(r"^[0-9]+:devices:/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
             self._cgroup = _CGROUPS / (own[1] if own else "") / self.folder.name
@@ -196,7 +220,7 @@ class SlurmCluster(Sandbox):
             lines.append(f"mount --bind {quote(str(self._cgroup))} cgroup/devices")
         munge = " ".join(f'--{option}="$PWD/munge.{name}"' for option, name in _MUNGE_FILES.items())
         lines += [f"munged --force {munge}", "slurmctld -D </dev/null 3>&- &"]
-        lines += [f"slurmd -D -N {host} </dev/null 3>&- &" for host in self.hosts]
+        lines += [f"slurmd -D -N {quote(host)} </dev/null 3>&- &" for host in self.hosts]
         return "\n".join([*lines, "echo started >&3", "cat >/dev/null"])
 
     def _remove_cgroup(self) -> bool:
@@ -205,6 +229,19 @@ class SlurmCluster(Sandbox):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
         return not self._cgroup.exists()
+
+
+def _below_dev(path: str) -> str:
+    """Whatever a dump says, nothing is made outside the cluster's own folder."""
+    return os.path.normpath(f"/{path.lstrip('/')}").removeprefix("/dev/").lstrip("/")
+
+
+def _sources(topology: FilePath | Mapping[str, FilePath], nodes: int) -> dict[str, str]:
+    if isinstance(topology, Mapping):
+        return {host: os.fspath(path) for host, path in topology.items()}
+    if os.path.isdir(topology):
+        return {host: os.path.join(topology, f"{host}.xml") for host in TopologyDirectory(topology)}
+    return {f"node{number}": os.fspath(topology) for number in range(nodes)}
 
 
 def _search_path() -> str:

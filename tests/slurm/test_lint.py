@@ -1,12 +1,15 @@
 """Reading Slurm's configuration, finding its traps, and writing gres.conf."""
 
+from pathlib import Path
+
 import pytest
 from support import EVERY_XML, codes, limits, reported, rverify, write, xml
 
 from rverify import InputError, load_topology, parse_policy
 from rverify.plugins.slurm.config.conf import SlurmConf
-from rverify.plugins.slurm.config.gres_conf import gres_conf, kind_of
+from rverify.plugins.slurm.config.gres_conf import gres_conf
 from rverify.plugins.slurm.config.lint import lint
+from rverify.plugins.slurm.config.offer import NodeOffer
 
 HEAD = "SelectType=select/cons_tres\nGresTypes=gpu,shard\n"
 NODE = "NodeName=n[1-2] Sockets=2 CoresPerSocket=8 ThreadsPerCore=2 Gres=gpu:4"
@@ -35,7 +38,7 @@ def found(conf, machine="two-socket", policy=None, version=None):
         ({"node": NODE.replace("gpu:4", "gpu:5")}, "gres-count-mismatch"),
         ({"node": NODE.replace("gpu:4", "gpu:a100:4")}, "gres-type-mismatch"),
         ({"gres": GPUS + SHARDS, "node": NODE + ",shard:10"}, ""),
-        ({"gres": GPUS + SHARDS, "node": NODE + ",shard:t:10"}, "shard-counts-ignored"),
+        ({"gres": GPUS + SHARDS, "node": NODE + ",shard:t:10"}, "shard-counts-ignored gres-type-mismatch"),
         (
             {"gres": "Name=gpu File=/dev/nvidia[0-3]\n" + SHARDS, "node": NODE + ",shard:10"},
             "shard-counts-ignored cores-not-given?",
@@ -43,7 +46,7 @@ def found(conf, machine="two-socket", policy=None, version=None):
         ({"gres": GPUS + "Name=shard File=/dev/nvidia9 Count=1", "node": NODE + ",shard:1"}, "shard-without-gpu"),
         ({"head": "SelectType=select/linear\nGresTypes=gpu,shard\n", "node": NODE + ",shard:8"}, "needs-cons-tres"),
         ({"gres": "Name=gpu Count=4"}, "gpu-without-file gpu-extra?"),
-        ({"gres": GPUS.replace("[2-3]", "[1-2]")}, "file-listed-twice cores-not-local gpu-extra? gpu-skipped?"),
+        ({"gres": GPUS.replace("[2-3]", "[1-2]")}, "file-listed-twice"),
         ({"gres": GPUS.replace("0-7", "0-3")}, "cores-split-socket"),
         ({"gres": GPUS.replace("8-15", "8-15,24-31")}, "cores-out-of-range"),
         ({"gres": GPUS.replace("8-15", "0-7")}, "cores-not-local"),
@@ -76,6 +79,8 @@ def test_amd_masks_stack_and_l3_caches_can_be_sockets(tmp_path):
         "gpu-extra?",
     }
     mended = configured(tmp_path, gres + " Flags=amd_gpu_env", node, "SlurmdParameters=l3cache_as_socket")
+    assert found(mended, "l3-scrambled", version=(24, 11)) == {"gpu-extra?", "cores-split-socket"}
+    write(tmp_path / "slurm.conf", Path(mended).read_text().replace("CoresPerSocket=64", "Sockets=8 CoresPerSocket=8"))
     assert found(mended, "l3-scrambled") == {"gpu-extra?"}
 
 
@@ -96,8 +101,9 @@ def test_the_files_are_read_as_slurm_reads_them(tmp_path):
     assert {host: (node.sockets, node.cores_per_socket) for host, node in conf.nodes.items()} == dict.fromkeys(
         ("r1n01", "r1n02", "r2n01", "r2n02"), (2, 8)
     )
-    (finding,) = lint(conf).errors
-    assert finding.message.startswith("r2n[01-02]: nodes.c1:3 has gpu:4, and gres.conf has 2")
+    reordered, lacking = lint(conf).errors
+    assert reordered.message.startswith("r1n[01-02]: gres.conf:2: Slurm lists the GPUs as 2, 3, 0, 1")
+    assert lacking.message.startswith("r2n[01-02]: nodes.c1:3 has gpu:4, and gres.conf has 2")
 
 
 @pytest.mark.parametrize(
@@ -123,7 +129,7 @@ def test_what_gres_conf_writes_passes_lint(tmp_path, path):
     if not topology.gpus or not topology.cores:
         pytest.skip("has no GPUs or no cores")
     policy = parse_policy(limits(3, mode="priority", nodes=[{"gpus": [{"ids": topology.gpu_ids.last, "priority": 1}]}]))
-    written = gres_conf(kind_of(topology, policy, "n"), "n")
+    written = gres_conf(NodeOffer(topology, policy, "n"), "n")
     conf = configured(tmp_path, written.text(), "\n".join(written.slurm_conf), cgroup=written.cgroup_conf[0], head="")
     left_out = any("left out" in warning for warning in written.warnings)
     assert lint(SlurmConf(conf), topology, None if left_out else policy).errors == ()

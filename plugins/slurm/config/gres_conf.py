@@ -1,24 +1,36 @@
-"""From a topology and a policy to gres.conf, and to what of the policy Slurm cannot do."""
+"""From what a policy offers of one node to its lines in gres.conf and slurm.conf."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.base.text import named_ids
-from rverify.placement.allocate.nodes import Kind, Node, Slot
-from rverify.placement.allocate.pool import Pool
-from rverify.placement.model.policy import Policy
-from rverify.plugins.slurm.config.conf import ID_COMMENT
+from rverify.plugins.slurm.config.cpu_layout import Sockets
+from rverify.plugins.slurm.config.identity import ID_COMMENT
+from rverify.plugins.slurm.config.offer import NodeOffer, OfferedGpu
+from rverify.plugins.slurm.config.shortfalls import shortfalls
+from rverify.plugins.slurm.config.units import sharing_a_file
 from rverify.rspec.idset import IdSet
+from rverify.topology import mig
 from rverify.topology.model import Gpu, Topology
 
+CGROUP_CONF = ("ConstrainDevices=yes",)
 _FLAGS = {"nvidia": "nvidia_gpu_env", "amd": "amd_gpu_env", "intel": "intel_gpu_env"}
 _FIRST_RENDER_NODE = 128
+
+Files = Mapping[int, Sequence[str]]
+
+
+class NodeText(NamedTuple):
+    """One node's part of the files, without its name."""
+
+    gres_lines: tuple[str, ...]
+    node_words: tuple[str, ...]
+    has_shards: bool
+    warnings: tuple[str, ...]
 
 
 class GresConf(NamedTuple):
@@ -35,140 +47,82 @@ class GresConf(NamedTuple):
         return "".join(f"{line}\n" for line in (*comments, *self.gres_conf))
 
 
-def kind_of(topology: Topology, policy: Policy, host: str) -> Kind:
-    return Pool([Node(0, host, topology)], policy).index.kinds[0]
-
-
-def in_preference_order(kind: Kind) -> list[Slot]:
-    return sorted((slot for slot in kind.slots if slot.enabled), key=lambda slot: (-slot.priority, slot.gpu.id))
-
-
-def gres_conf(
-    kind: Kind, hosts: str | None, *, numa_as_socket: bool = False, files: Mapping[int, Path] | None = None
-) -> GresConf:
-    """`files` are the driver's own records. Without them, each file is named after its GPU's number."""
-    topology, files = kind.topology, files or {}
-    by_file: dict[str, Slot] = {}
-    for slot in in_preference_order(kind):
-        by_file.setdefault(str(files.get(slot.gpu.id) or _usual_file(slot.gpu)), slot)
-    slots = list(by_file.values())
-    if not slots:
+def gres_conf(offer: NodeOffer, hosts: str | None, *, numa_as_socket: bool = False) -> GresConf:
+    """For one kind of node."""
+    topology = offer.topology
+    if not offer.gpus:
         raise InputError("there is no GPU to list" + "; the topology has no I/O devices" * (not topology.has_io))
-    sockets = _sockets(topology, numa_as_socket)
-    cores = {slot.gpu.id: IdSet.union(socket for socket in sockets if socket & slot.gpu.cores) for slot in slots}
-    prefix, shared = f"NodeName={hosts} " if hosts else "", any(slot.limit > 1 for slot in slots)
-    lines = [
-        f"{prefix}Name=gpu Type={_type(slot.gpu)} File={file}{_details(slot, slots, cores[slot.gpu.id])}"
-        f"  # {ID_COMMENT} {slot.gpu.id}"
-        for file, slot in by_file.items()
-    ]
-    lines += [f"{prefix}Name=shard File={file} Count={slot.limit}" for file, slot in by_file.items() if shared]
-    gres = [f"gpu:{name}:{count}" for name, count in Counter(_type(slot.gpu) for slot in slots).items()]
-    gres += [f"shard:{sum(slot.limit for slot in slots)}"] * shared
-    balances = shared and kind.policy.mode == "load"
+    node = node_text(offer, numa_as_socket)
+    name = hosts or re.sub(r"[^A-Za-z0-9._-]", "_", topology.host or "HOSTS")
     slurm = [
-        "GresTypes=gpu,shard" if shared else "GresTypes=gpu",
+        gres_types(node.has_shards),
+        *settings(offer.policy.mode, node.has_shards, numa_as_socket),
+        " ".join([f"NodeName={name}", *node.node_words]),
+    ]
+    lines = [f"NodeName={hosts} {line}" if hosts else line for line in node.gres_lines]
+    return GresConf(lines, slurm, list(CGROUP_CONF), list(node.warnings))
+
+
+def gres_types(has_shards: bool) -> str:
+    return "GresTypes=gpu,shard" if has_shards else "GresTypes=gpu"
+
+
+def settings(mode: str, has_shards: bool, numa_as_socket: bool) -> list[str]:
+    return [
         "SelectType=select/cons_tres",
-        *["SelectTypeParameters=CR_Core,LL_SHARED_GRES"] * balances,
+        *["SelectTypeParameters=CR_Core,LL_SHARED_GRES"] * (has_shards and mode == "load"),
         "TaskPlugin=task/cgroup,task/affinity",
         *["SlurmdParameters=numa_node_as_socket"] * numa_as_socket,
-        f"NodeName={hosts or _safe(topology.host or 'HOSTS')}{_shape(topology, sockets)} Gres={','.join(gres)}",
     ]
-    warnings = [
-        *_about_devices(kind, slots, files),
-        *_about_order(kind, slots, cores, shared),
-        *_about_policy(kind, slots),
+
+
+def node_text(offer: NodeOffer, numa_as_socket: bool = False, files: Files | None = None) -> NodeText:
+    """`files`, by GPU id, go before those that the topology records."""
+    sockets = Sockets(offer.topology, "numa" if numa_as_socket else "package")
+    known = {gpu.id: gpu.device_files for gpu in offer.topology.gpus if gpu.device_files} | dict(files or {})
+    paths = {each.gpu.id: known.get(each.gpu.id) or _usual_files(each.gpu, offer.topology) for each in offer.gpus}
+    lines = [_gpu_line(each, offer.gpus, paths[each.gpu.id], sockets.near(each.gpu)) for each in offer.gpus]
+    shards = {each.gpu.id: count for each in offer.gpus if (count := offer.shards(each))}
+    if any(len(paths[id_]) > 1 for id_ in shards):
+        lines.append(f"Name=shard Count={sum(shards.values())}")
+    else:
+        lines += [f"Name=shard File={paths[id_][0]} Count={count}" for id_, count in shards.items()]
+    gres = [f"gpu:{name}:{count}" for name, count in Counter(each.type for each in offer.gpus).items()]
+    gres += [f"shard:{sum(shards.values())}"] * bool(shards)
+    words = [
+        *sockets.shape(),
+        *[f"Gres={','.join(gres)}"] * bool(gres),
+        *[f"Weight={offer.weight}"] * bool(offer.weight),
     ]
-    return GresConf(lines, slurm, ["ConstrainDevices=yes"], warnings)
+    guessed = IdSet(id_ for id_ in paths if id_ not in known)
+    return NodeText(tuple(lines), tuple(words), bool(shards), tuple(shortfalls(offer, sockets, guessed)))
 
 
-def _sockets(topology: Topology, numa_as_socket: bool) -> list[IdSet]:
-    members: dict[int | None, list[int]] = {}
-    for core in topology.cores:
-        members.setdefault(core.numa if numa_as_socket else core.package, []).append(core.id)
-    return [IdSet(cores) for cores in members.values()]
-
-
-def _shape(topology: Topology, sockets: Sequence[IdSet]) -> str:
-    if len({len(socket) for socket in sockets}) != 1:
-        return ""
-    return f" Sockets={len(sockets)} CoresPerSocket={len(sockets[0])} ThreadsPerCore={len(topology.cores[0].pus)}"
-
-
-def _details(slot: Slot, slots: Sequence[Slot], cores: IdSet) -> str:
-    gpu, words = slot.gpu, [f"Cores={cores}"] if cores else []
-    if any(other.gpu.id in each.gpu.peers for each in slots for other in slots):
+def _gpu_line(own: OfferedGpu, gpus: Sequence[OfferedGpu], files: Sequence[str], cores: IdSet) -> str:
+    for file in files:
+        if not re.fullmatch(r"/[\w/.+@:-]+", file, re.ASCII):
+            raise InputError(f"gres.conf cannot hold the device file {file!r} of {own.gpu.describe()}")
+    words = ["Name=gpu", f"Type={own.type}", f"{'MultipleFiles' if len(files) > 1 else 'File'}={','.join(files)}"]
+    words += [f"Cores={cores}"] * bool(cores)
+    if any(other.ids & each.gpu.peers for each in gpus for other in gpus if other is not each):
         words.append(
-            "Links=" + ",".join("-1" if other is slot else str(int(other.gpu.id in gpu.peers)) for other in slots)
+            "Links=" + ",".join("-1" if each is own else str(int(bool(each.ids & own.gpu.peers))) for each in gpus)
         )
-    if gpu.vendor in _FLAGS:  # Slurm's default sets every vendor's mask, and AMD's then stack
-        words.append(
-            "Flags=" + ",".join(sorted({_FLAGS[each.gpu.vendor] for each in slots if each.gpu.vendor in _FLAGS}))
-        )
-    return "".join(f" {word}" for word in words)
+    # Slurm's default sets every vendor's mask, and AMD's then stack. It also wants the same flags on every line.
+    if flags := sorted({_FLAGS[each.gpu.vendor] for each in gpus if each.gpu.vendor in _FLAGS}):
+        words.append(f"Flags={','.join(flags)}")
+    return f"{' '.join(words)}  # {ID_COMMENT} {own.ids}"
 
 
-def _usual_file(gpu: Gpu) -> str:
+def _usual_files(gpu: Gpu, topology: Topology) -> tuple[str, ...]:
     if gpu.vendor == "nvidia":
-        return f"/dev/nvidia{gpu.index}"
-    return f"/dev/dri/{gpu.render_node or f'renderD{_FIRST_RENDER_NODE + gpu.id}'}"
-
-
-def _type(gpu: Gpu) -> str:
-    name = re.sub(r"[^a-z0-9]+", "_", (gpu.model or "").lower()).strip("_")[:60].rstrip("_") or gpu.vendor
-    return name if name[0].isalpha() else f"{gpu.vendor}_{name}"
-
-
-def _safe(host: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]", "_", host)
-
-
-def _about_devices(kind: Kind, slots: Sequence[Slot], files: Mapping[int, Path]) -> Iterator[str]:
-    guessed = IdSet(
-        s.gpu.id for s in slots if s.gpu.id not in files and (s.gpu.vendor == "nvidia" or not s.gpu.render_node)
-    )
-    if guessed:
-        yield f"File= is a guess for {named_ids('GPU', guessed)}. Run this on the node, with no XML, to ask the driver"
-    merged = IdSet(slot.gpu.id for slot in kind.slots if slot.enabled) - IdSet(slot.gpu.id for slot in slots)
-    if merged:
-        yield f"{named_ids('GPU', merged)} left out: partitions that share a device file are one GPU to Slurm"
-    unused = IdSet(slot.gpu.id for slot in kind.slots if not slot.enabled)
-    if unused and unused.first < max(slot.gpu.id for slot in slots):
-        yield f"Slurm does not hide {named_ids('GPU', unused)}, which it does not manage, and that shifts its masks"
-    if len({slot.gpu.vendor for slot in slots}) > 1:
-        yield "Slurm counts all vendors' GPUs in one mask, so on this mixed node only one GPU for each job is safe"
-
-
-def _about_order(kind: Kind, slots: Sequence[Slot], cores: Mapping[int, IdSet], shared: bool) -> Iterator[str]:
-    mode, priorities = kind.policy.mode, [slot.priority for slot in slots]
-    if len(set(priorities)) > 1:
-        yield "the GPU preference is the lines' order, which is safe only with ConstrainDevices=yes and no AutoDetect"
-        if len(set(cores.values())) > 1:
-            yield "the GPU preference holds only within a socket: Slurm puts a job's socket first"
-        if shared and mode == "load":
-            yield "in mode load the GPU preference only breaks ties; --mode priority fills GPUs in order"
-    if shared and mode == "load":
-        yield "mode load needs LL_SHARED_GRES, which Slurm has from 23.11"
-    if shared and mode == "pack":
-        yield "mode pack: Slurm fills GPUs in the order of the lines, not the fullest first"
-    if shared and mode == "priority" and len(set(priorities)) < len(priorities):
-        yield "GPUs of equal priority do not share the load: Slurm fills one after the other"
-
-
-def _about_policy(kind: Kind, slots: Sequence[Slot]) -> Iterator[str]:
-    policy, default = kind.policy, Policy()
-    unmet = {
-        "the node's max_sessions: Slurm has only the sum of the shards": kind.max_sessions,
-        "GPU memory: Slurm does not count it": any(slot.memory != slot.gpu.memory for slot in slots),
-        "job_types: use partitions or QOS": policy.job_types
-        or kind.job_types is not None
-        or any(s.job_types is not None for s in slots),
-        "gpu_resources: a job can ask only for a Type": policy.gpu_resources,
-        "weight: set Weight= by hand; in Slurm, lower goes first": kind.weight,
-        "group and affinity: use Features=": kind.group or policy.affinity != default.affinity,
-        f"resources ({', '.join(kind.resources)}): declare each as a GRES of its own": kind.resources,
-        "queue: Slurm's own priorities order the queue": policy.data.get("queue"),
-        "max_hca_per_gpu by itself: it needs the TaskProlog of `rverify slurm install`": policy.max_hca_per_gpu
-        != "inf",
-    }
-    yield from (f"Slurm cannot honour {text}" for text, is_used in unmet.items() if is_used)
+        cards = list(dict.fromkeys(each.pci for each in topology.gpus if each.vendor == "nvidia"))
+        minor = cards.index(gpu.pci) if any(each.is_mig for each in topology.gpus) else gpu.index
+        return mig.device_files(minor, mig.usual_minors(minor, 1 + (gpu.partition or 0), 0) if gpu.is_mig else ())
+    first = next((each.render_node for each in topology.gpus if each.pci == gpu.pci and each.render_node), None)
+    if first and gpu.pci:
+        number = int(first.removeprefix("renderD")) + (gpu.partition or 0)
+    else:
+        before = (unit for unit in sharing_a_file(topology.gpus) if unit[0].id < gpu.id)
+        number = _FIRST_RENDER_NODE + gpu.id - sum(len(unit) - 1 for unit in before)
+    return (f"/dev/dri/renderD{number}",)

@@ -1,90 +1,133 @@
-"""Where one node's Slurm configuration disagrees with its hardware, or with the policy."""
+"""Where one node's Slurm configuration disagrees with its hardware."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from rverify.base.text import named_ids, plural
-from rverify.placement.model.policy import Policy
-from rverify.plugins.slurm.config.gres_conf import in_preference_order, kind_of
-from rverify.plugins.slurm.config.traps import NodeConfig
+from rverify.plugins.slurm.config.acceptance import socket_faults
+from rverify.plugins.slurm.config.cpu_layout import as_indexes, counted_cores
+from rverify.plugins.slurm.config.identity import BY_ORDER, MISSING, RECORDED
+from rverify.plugins.slurm.config.node_config import NodeConfig
 from rverify.rspec.idset import IdSet
-from rverify.topology.model import Gpu, Topology
-from rverify.verify.findings import ERROR, WARNING, Fault
+from rverify.topology.faults import ERROR, WARNING, Fault
+from rverify.topology.model import LOST, UNHEALTHY, Topology
+
+
+def unusable_indexes(config: NodeConfig, topology: Topology) -> IdSet:
+    """Slurm's indexes of the GPUs that are missing, lost or unhealthy."""
+    bad = IdSet(gpu.id for gpu in topology.gpus if gpu.state in (LOST, UNHEALTHY))
+    return _missing(config) | IdSet(at for at, match in enumerate(config.matches) if match.ids & bad & config.offered)
 
 
 def missing_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
-    """What the configuration promises and the node lacks."""
-    declared = sum(count for name, _, count in config.node.gres if name == "gpu")
-    ids = IdSet(config.ids) or IdSet(range(min(declared, 1024)))
-    lost = ids - topology.gpu_ids
-    if lost and not topology.has_io:
-        yield Fault("no-io-devices", ERROR, lost, "the topology has no I/O devices, so it cannot vouch for a GPU.")
-    elif lost:
-        files = ", ".join(gpu.file or "" for gpu, id_ in zip(config.gpus, config.ids) if id_ in lost)
-        offered = named_ids("GPU", lost) + (files and f" ({files})")
-        text = f"Slurm offers {offered}, but the node has {named_ids('GPU', topology.gpu_ids)}."
-        yield Fault("gpu-missing", ERROR, lost, text)
-    cores, present = config.node.sockets * config.node.cores_per_socket, len(topology.cores)
-    # A line that gives only CPUs= may be counting threads.
-    if present and cores > (
-        present if "corespersocket" in config.node.line.values else len(topology.pus_of(topology.core_ids))
-    ):
-        text = f"{config.node.line.place} has {plural(cores, 'core')}, but the node has {present}."
-        yield Fault("core-missing", ERROR, IdSet(range(present, cores)), text)
+    """What the configuration promises and the node lacks. None of it is a guess."""
+    if not topology.has_io:
+        if config.gpus:
+            text = "the topology has no I/O devices, so it cannot vouch for a GPU."
+            yield Fault("no-io-devices", ERROR, IdSet(config.ids), text)
+    elif missing := _missing(config):
+        ids, files = config.ids_at(missing), ", ".join(filter(None, (config.gpus[at].own_file for at in missing)))
+        own = ", ".join(dict.fromkeys(gpu.device_files[-1] for gpu in topology.gpus if gpu.device_files))
+        has = named_ids("GPU", topology.gpu_ids) + (files and own and f" ({own})")
+        offered = named_ids("GPU", ids) + (files and f" ({files})")
+        yield Fault("gpu-missing", ERROR, ids, f"Slurm offers {offered}, but the node has {has}.")
+    for gpu in (gpu for gpu in topology.gpus if gpu.id in config.offered):
+        problem = f": {gpu.problem.rstrip('.')}." if gpu.problem else "."
+        if gpu.state == LOST:
+            yield Fault("gpu-lost", ERROR, IdSet([gpu.id]), f"the driver cannot reach {gpu.describe()}{problem}")
+        elif gpu.state == UNHEALTHY:
+            yield Fault("gpu-unhealthy", ERROR, IdSet([gpu.id]), f"{gpu.describe()} is unhealthy{problem}")
+    yield from _missing_cpus(config, topology, sum(len(core.pus) for core in topology.cores))
 
 
 def against_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
     yield from missing_hardware(config, topology)
-    unlisted = topology.gpu_ids - IdSet(config.ids)
-    if unlisted and not config.autodetect:
+    usable = sum(len(core.pus) for core in counted_cores(config, topology))
+    if config.node.cpus <= sum(len(core.pus) for core in topology.cores):
+        cure = " Slurm leaves out efficiency cores, unless SlurmdParameters has allow_ecores."
+        yield from (fault._replace(detail=fault.detail + cure) for fault in _missing_cpus(config, topology, usable))
+    if topology.has_io:
+        for find in (_unlisted, _guessed_files, _far_cores, _unbound, _detected_cores):
+            yield from find(config, topology)
+
+
+def _missing(config: NodeConfig) -> IdSet:
+    if any(fault.code == "mig-unknown" for fault in config.registration.faults):
+        return IdSet()
+    tiles = sum(gpu.tiles for gpu in config.topology.gpus) if config.topology else 0
+    if config.autodetect and len(config.gpus) <= tiles:  # Level Zero may show slurmd each tile
+        return IdSet()
+    return IdSet(at for at, match in enumerate(config.matches) if match.basis == MISSING)
+
+
+def _missing_cpus(config: NodeConfig, topology: Topology, present: int) -> Iterator[Fault]:
+    """Like Slurm, it compares only the sum, since a line may well count threads as cores."""
+    node = config.node
+    if 0 < present < node.cpus:
+        ids = IdSet(range(len(topology.cores), node.cores))
+        text = f"{node.line.place} has {plural(node.cpus, 'CPU')}, but the node has {present}."
         yield Fault(
-            "gpu-extra",
-            WARNING,
-            unlisted,
-            f"gres.conf leaves out {named_ids('GPU', unlisted)}, which any job can open.",
+            "core-missing", WARNING if config.conf.has("slurmdparameters", "config_overrides") else ERROR, ids, text
         )
-    for device, id_ in zip(config.gpus, config.ids):
-        gpu = topology.gpu(id_) if id_ in topology.gpu_ids else None
-        if gpu and gpu.cores and device.cores and not device.cores & gpu.cores:
-            text = f"{device.line.place} has Cores={device.cores}, but {gpu.describe()} is next to cores {gpu.cores}."
-            yield Fault("cores-not-local", ERROR, IdSet([id_]), text)
-    unbound = IdSet(id_ for gpu, id_ in zip(config.gpus, config.ids) if not gpu.cores) & topology.gpu_ids
+
+
+def _unlisted(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
+    unlisted = topology.gpu_ids - config.offered
+    is_reported = config.node.total("gpu") > len(config.gpus) or any(
+        f.ids & unlisted for f in config.registration.faults
+    )
+    if unlisted and not is_reported:
+        text = f"Slurm is not told of {named_ids('GPU', unlisted)}, which any job can open."
+        yield Fault("gpu-extra", WARNING, unlisted, text)
+    if not config.gpus and not topology.gpus:
+        for record in [record for record in config.registration.taken["gpu"].listed if record.files][:1]:
+            text = f"the node has no GPU, so slurmd finds no {record.files[0]} and stops. Name the line's nodes first."
+            yield record.line.fault("gpu-missing", text)
+
+
+def _guessed_files(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
+    odd = [gpu for gpu, match in zip(config.gpus, config.matches) if match.basis == BY_ORDER]
+    if odd:
+        ids = config.ids_of(odd)
+        text = f"the topology records no device minors, so it is a guess that {', '.join(g.own_file for g in odd)}"
+        cure = "To be sure, dump the node with: rverify dump"
+        yield odd[0].line.fault("gpu-file-guessed", f"{text} means {named_ids('GPU', ids)}. {cure}", WARNING, ids)
+
+
+def _far_cores(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
+    counted = counted_cores(config, topology)
+    if config.node.cores > len(counted):
+        return  # the line counts threads as cores, so its indexes are not the topology's
+    local = {gpu.id: as_indexes(gpu.cores, counted) for gpu in topology.gpus}
+    asked = Counter(gpu.cores for gpu in config.gpus)
+    for device, match in zip(config.gpus, config.matches):
+        near = local.get(match.ids.first)
+        if match.basis == MISSING or not near or not device.cores or device.cores & near:
+            continue
+        gpu = topology.gpu(match.ids.first)
+        # Minors need not follow PCI order, so a line is surely wrong only if no order would make it right.
+        is_sure = match.basis == RECORDED or asked[device.cores] > sum(bool(device.cores & c) for c in local.values())
+        text = f"it has Cores={device.cores}, but {gpu.describe()} is next to cores {near}."
+        text += "" if is_sure else f" That {device.own_file} is this GPU is a guess; `rverify dump` records it."
+        yield device.line.fault("cores-not-local", text, ERROR if is_sure else WARNING, match.ids)
+
+
+def _unbound(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
+    unbound = config.ids_of([gpu for gpu in config.gpus if not gpu.cores]) & config.offered
     if not config.autodetect and any(topology.gpu(id_).cores not in (topology.core_ids, IdSet()) for id_ in unbound):
-        yield Fault(
-            "cores-not-given", WARNING, unbound, "without Cores=, Slurm pairs jobs with GPUs far from their cores."
-        )
+        text = "without Cores=, Slurm pairs jobs with GPUs far from their cores."
+        yield Fault("cores-not-given", WARNING, unbound, text)
 
 
-def against_policy(config: NodeConfig, policy: Policy) -> Iterator[Fault]:
-    # Without a topology, rules by id still apply.
-    topology = config.topology or Topology(None, (), tuple(Gpu(id_, id_, "unknown") for id_ in sorted(set(config.ids))))
-    slots = in_preference_order(kind_of(topology, policy, config.host))
-    wanted, listed = {slot.gpu.id: slot for slot in slots}, IdSet(config.ids)
-    if not config.gpus:
-        return
-
-    def mismatch(ids: IdSet, text: str, severity: str = ERROR) -> Fault:
-        return Fault("policy-mismatch", severity, ids, f"{text} Write the lines with: rverify slurm gres-conf")
-
-    for ids, text in (
-        (listed - IdSet(wanted), "gres.conf offers {}, which the policy does not use."),
-        (IdSet(wanted) - listed, "the policy uses {}, which gres.conf lacks."),
-    ):
-        if ids & topology.gpu_ids:
-            yield mismatch(ids, text.format(named_ids("GPU", ids)))
-    spread = sum(count for name, _, count in config.node.gres if name == "shard") // len(config.gpus)
-    counts = {shards.file: shards.amount for shards in config.shards if shards.file}
-    for gpu, id_ in zip(config.gpus, config.ids):
-        count = counts.get(gpu.file or "", 0 if counts else spread)
-        if id_ in wanted and max(count, 1) != wanted[id_].limit:
-            yield mismatch(
-                IdSet([id_]), f"GPU {id_} has {plural(count, 'shard')}, and its limit is {wanted[id_].limit}."
-            )
-    priorities = [wanted[id_].priority for id_ in config.ids if id_ in wanted]
-    if priorities != sorted(priorities, reverse=True):
-        orders = (", ".join(map(str, ids)) for ids in (config.ids, wanted))
-        yield mismatch(listed, "gres.conf lists the GPUs as {}, and the policy prefers {}.".format(*orders))
-    if (counts or spread) and (policy.mode == "load") != config.conf.has("selecttypeparameters", "ll_shared_gres"):
-        where = "in" if policy.mode == "load" else "out of"
-        yield mismatch(listed, f"mode {policy.mode} needs LL_SHARED_GRES {where} SelectTypeParameters.", WARNING)
+def _detected_cores(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
+    """AutoDetect takes the cores from the driver, which is likely to say what hwloc does."""
+    counted = counted_cores(config, topology)
+    for device in config.gpus if config.autodetect and config.node.cores == len(counted) else ():
+        near = as_indexes(device.detected.cores, counted) if device.detected else None
+        for fault in (
+            socket_faults(config, near, f"{config.autodetect} likely finds cores {near}, which") if near else ()
+        ):
+            yield fault._replace(severity=WARNING, ids=config.offered)
+            return

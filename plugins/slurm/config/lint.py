@@ -2,51 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rverify.base.text import shortened
 from rverify.placement.model.policy import Policy
+from rverify.plugins.slurm.config.acceptance import refusals
 from rverify.plugins.slurm.config.conf import SlurmConf
-from rverify.plugins.slurm.config.hardware import against_hardware, against_policy
-from rverify.plugins.slurm.config.traps import NodeConfig, find_traps
+from rverify.plugins.slurm.config.hardware import against_hardware
+from rverify.plugins.slurm.config.node_config import NodeConfig
+from rverify.plugins.slurm.config.policy_match import against_policy
+from rverify.plugins.slurm.config.releases import Release
+from rverify.plugins.slurm.config.syntax import file_faults
+from rverify.plugins.slurm.config.traps import find_traps
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
+from rverify.verify.check import Topologies
 from rverify.verify.findings import WARNING, Fault, Finding, Report
 
 
 def lint(
-    conf: SlurmConf,
-    topology: Topology | Mapping[str, Topology] | None = None,
-    policy: Policy | None = None,
-    version: tuple[int, int] | None = None,
+    conf: SlurmConf, topology: Topologies = None, policy: Policy | None = None, version: tuple[int, int] | None = None
 ) -> Report:
     """One topology stands for every node that has GPUs. A finding's ranks are positions among slurm.conf's nodes."""
+    release = Release(*version) if version else None
     known: dict[object, list[Fault]] = {}
-    found: dict[Fault, list[int]] = {}
-    hosts = list(conf.nodes)
-    for rank, host in enumerate(hosts):
-        node = _topology_of(conf, host, topology)
+    faults: list[tuple[int, Fault]] = []
+    for rank, host in enumerate(conf.nodes):
+        node = topology_of(conf, host, topology)
         rules = tuple(rule.applies_to(host) for rule in policy.nodes) if policy else ()
         key = (id(conf.nodes[host]), conf.gres_key(host), id(node), rules)
         if key not in known:
-            config = NodeConfig(conf, host, node, version)
-            known[key] = [*find_traps(config), *(against_hardware(config, node) if node else ())]
-            known[key] += against_policy(config, policy) if policy else ()
-            if node is None and isinstance(topology, Mapping) and config.gpus:
-                known[key].append(Fault("no-topology", WARNING, IdSet(), "the directory has no XML for it."))
-        for fault in known[key]:
-            found.setdefault(fault, []).append(rank)
-    findings = [
-        Finding(code, severity, IdSet(ranks), ids, f"{shortened(str(Hostlist(hosts[rank] for rank in ranks)))}: {text}")
-        for (code, severity, ids, text), ranks in found.items()
-    ]
-    if not hosts:
-        findings.append(Finding("no-nodes", WARNING, IdSet(), IdSet(), f"{conf.path} has no NodeName lines to check."))
-    return Report().with_findings(*findings)
+            config = NodeConfig(conf, host, node, release)
+            known[key] = list(dict.fromkeys(_node_faults(config, policy, isinstance(topology, Mapping))))
+        faults += ((rank, fault) for fault in known[key])
+    whole = list(file_faults(conf, release))
+    if not conf.nodes:
+        whole.append(Fault("no-nodes", WARNING, IdSet(), f"{conf.path} has no NodeName lines to check."))
+    return Report().with_findings(*of_cluster(whole, len(conf.nodes)), *of_hosts(faults, list(conf.nodes)))
 
 
-def _topology_of(conf: SlurmConf, host: str, topology: Topology | Mapping[str, Topology] | None) -> Topology | None:
+def of_cluster(faults: Iterable[Fault], nodes: int) -> Iterator[Finding]:
+    return (Finding(fault.code, fault.severity, IdSet(range(nodes)), fault.ids, fault.detail) for fault in faults)
+
+
+def of_hosts(faults: Iterable[tuple[int, Fault]], hosts: Sequence[str]) -> Iterator[Finding]:
+    """One finding for all the ranks that have the same fault."""
+    ranks_of: dict[Fault, list[int]] = {}
+    for rank, fault in faults:
+        ranks_of.setdefault(fault, []).append(rank)
+    for fault, ranks in ranks_of.items():
+        where = shortened(str(Hostlist(hosts[rank] for rank in ranks)))
+        yield Finding(fault.code, fault.severity, IdSet(ranks), fault.ids, f"{where}: {fault.detail}")
+
+
+def topology_of(conf: SlurmConf, host: str, topology: Topologies) -> Topology | None:
     if isinstance(topology, Mapping):
         return topology.get(host)
-    return topology if any(name == "gpu" for name, _, _ in conf.nodes[host].gres) else None
+    has_gpus = host not in conf.nodes or conf.nodes[host].total("gpu") or len(conf.nodes) == 1
+    return topology if has_gpus else None
+
+
+def _node_faults(config: NodeConfig, policy: Policy | None, expects_topology: bool) -> Iterator[Fault]:
+    yield from refusals(config)
+    yield from find_traps(config)
+    if config.topology:
+        yield from against_hardware(config, config.topology)
+    elif expects_topology and config.gpus:
+        yield Fault("no-topology", WARNING, IdSet(), "the directory has no XML for it.")
+    if policy:
+        yield from against_policy(config, policy)

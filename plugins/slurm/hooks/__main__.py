@@ -1,4 +1,4 @@
-"""python -I -m rverify.plugins.slurm.hooks SETTINGS NODE [JOB_ID JOB_GPUS]"""
+"""python -I -m rverify.plugins.slurm.hooks SETTINGS NODE [JOB_ID JOB_GPUS [SITE_STATUS]]"""
 
 import sys
 

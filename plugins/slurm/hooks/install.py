@@ -15,12 +15,17 @@ from rverify.base.errors import InputError, UnavailableError
 from rverify.plugins.slurm.config.conf import SlurmConf
 from rverify.plugins.slurm.config.lines import parse_pairs
 from rverify.plugins.slurm.hooks.settings import JOB_MUST_NOT_RUN, HookSettings
+from rverify.plugins.slurm.hooks.wiring import FOLDER, INCLUDE_FILE, SCRIPTS, SETTINGS_FILE, is_included
 
-_SCRIPTS = {"HealthCheckProgram": "health-check", "Prolog": "prolog", "TaskProlog": "task-prolog"}
-_KEYS = {key.lower(): key for key in (*_SCRIPTS, "HealthCheckInterval")}
+_KEYS = {key.lower(): key for key in (*SCRIPTS, "HealthCheckInterval")}
 _BEGIN, _END = "# rverify: begin. Undo with: rverify slurm install --uninstall", "# rverify: end"
 _WAS = "#rverify-runs: "
 _INTERVAL = 300
+_INCLUDE_HEAD = "# Written by `rverify slurm install --include`. Include it at the end of slurm.conf.\n"
+_UNLESS_SLURM_RUNS_THEM = """\
+# slurm.conf still names the site's Prolog. From 24.05 Slurm runs each that is named, and before that only the last.
+release=$({scontrol} --version | /usr/bin/tr -cd 0-9 | /usr/bin/cut -c1-4)
+[ "${{release:-0}}" -ge 2405 ] || """
 _HEAD = """#!/bin/sh
 # Written by `rverify slurm install`.
 
@@ -34,41 +39,48 @@ site() (
 """
 
 
-def hook_files(conf_path: str, settings: HookSettings | None, programs: str | None = None) -> dict[Path, str | None]:
+def hook_files(
+    conf_path: str, settings: HookSettings | None, programs: str | None = None, *, include: bool = False
+) -> dict[Path, str | None]:
     """Every file to write, or to remove if it maps to None. Without `settings`, what uninstalls the hooks.
 
-    `programs` is where to look for scontrol, in place of PATH.
+    programs: where to look for scontrol, in place of PATH.
+    include: name the hooks in a file of their own, and leave slurm.conf alone. It is implied once that is included.
     """
     conf_path = os.path.abspath(conf_path)
-    conf, folder = SlurmConf(conf_path), Path(conf_path).parent / "rverify"
+    conf, folder = SlurmConf(conf_path, may_lack=[INCLUDE_FILE]), Path(conf_path).parent / FOLDER
     if re.search(r"[\s#\"*?\[]", str(folder)):
         raise InputError("Slurm cannot run scripts from a path with spaces, # or wildcards in it", str(folder))
-    originals = {path: _restored(_read(path)) for path in dict.fromkeys([conf_path, *conf.included])}
-    ours = [folder / name for name in ("hooks.json", *_SCRIPTS.values())]
+    own_file = folder.with_name(INCLUDE_FILE)
+    texts = {Path(path): _read(path) for path in (conf_path, *conf.included) if Path(path).name != INCLUDE_FILE}
+    originals = {path: _restored(text) for path, text in texts.items()}
+    ours = [folder / name for name in (SETTINGS_FILE, *SCRIPTS.values())]
     if settings is None:
-        return {**{Path(path): text for path, text in originals.items()}, **dict.fromkeys(ours)}
+        # Slurm does not start if a file that it includes is gone.
+        emptied = "# The hooks of rverify are uninstalled. Drop the Include of this file.\n" * is_included(conf)
+        return {**originals, **({own_file: emptied or None} if own_file.exists() else {}), **dict.fromkeys(ours)}
+    include = include or is_included(conf)
+    if include and originals != texts:
+        raise InputError("the hooks are named in this file already; first run with --uninstall", conf_path)
 
     site: dict[str, list[str]] = {key: [] for key in _KEYS.values()}
-    edited = {Path(path): _with_hooks_set_aside(text, path, site) for path, text in originals.items()}
-    interval = next((value for value in site["HealthCheckInterval"] if value != "0"), _INTERVAL)
-    block = [
-        _BEGIN,
-        *(f"{key}={folder / name}" for key, name in _SCRIPTS.items()),
-        f"HealthCheckInterval={interval}",
-        _END,
-    ]
-    edited[Path(conf_path)] += "\n" + "".join(f"{line}\n" for line in block)
-    search_path = ":".join(
-        [os.path.dirname(shutil.which("scontrol", path=programs) or "/usr/bin/"), "/usr/bin", "/bin"]
-    )
-    stored = settings._replace(conf=conf_path, path=search_path)
+    edited = {path: _with_hooks_set_aside(text, str(path), site) for path, text in originals.items()}
+    interval = next((value for value in reversed(site["HealthCheckInterval"]) if value != "0"), _INTERVAL)
+    block = "".join(f"{key}={folder / name}\n" for key, name in SCRIPTS.items()) + f"HealthCheckInterval={interval}\n"
+    edited[Path(conf_path)] += f"\n{_BEGIN}\n{block}{_END}\n"
+    scontrol = shutil.which("scontrol", path=programs) or "/usr/bin/scontrol"
+    stored = settings._replace(conf=conf_path, path=f"{os.path.dirname(scontrol)}:/usr/bin:/bin")
+    prologs = _site_calls(site["Prolog"])
+    if include and site["Prolog"]:
+        prologs = f"{_UNLESS_SLURM_RUNS_THEM.format(scontrol=quote(scontrol))}{{ {prologs}; }}"
     scripts = (
-        _root_script(site["HealthCheckProgram"], ours[0], settings, ""),
-        _root_script(site["Prolog"], ours[0], settings, ' "$SLURM_JOB_ID" "$SLURM_JOB_GPUS"'),
-        _task_script(site["TaskProlog"], settings),
+        _root_script(_site_calls(site["HealthCheckProgram"][-1:]), ours[0], settings, is_prolog=False),
+        _root_script(prologs, ours[0], settings, is_prolog=True),
+        _task_script(site["TaskProlog"][-1:], settings),
     )
     # The scripts come first, so that slurm.conf never names one that is not there.
-    return {ours[0]: stored.to_json(), **dict(zip(ours[1:], scripts)), **edited}
+    named = {own_file: f"{_INCLUDE_HEAD}{block}"} if include else edited
+    return {ours[0]: stored.to_json(), **dict(zip(ours[1:], scripts)), **named}
 
 
 def require_hooks_can_import() -> None:
@@ -112,11 +124,12 @@ def _site_calls(patterns: Sequence[str]) -> str:
     return " && ".join(f"site {word(pattern)}" for pattern in patterns) or "true"
 
 
-def _root_script(site: Sequence[str], settings_file: Path, settings: HookSettings, job_arguments: str) -> str:
+def _root_script(site_calls: str, settings_file: Path, settings: HookSettings, is_prolog: bool) -> str:
     python = f"{quote(sys.executable)} -I -m rverify.plugins.slurm.hooks {quote(str(settings_file))}"
-    fail = f"[ $verdict = {JOB_MUST_NOT_RUN} ] && exit 1\n" if job_arguments else ""
+    fail = f"[ $verdict = {JOB_MUST_NOT_RUN} ] && exit 1\n" if is_prolog else ""
+    job_arguments = ' "$SLURM_JOB_ID" "$SLURM_JOB_GPUS"' if is_prolog else ' "" "" "$status"'
     return f"""{_HEAD}
-{_site_calls(site)}
+{site_calls}
 status=$?
 
 # Nothing of the job's environment reaches the check but these values, which slurmd sets.

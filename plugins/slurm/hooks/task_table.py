@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from rverify.binding import fabrics, intel
 from rverify.binding.nics import MaxHca, NicChooser
 from rverify.binding.runtimes import node_rules, uuid_entry
+from rverify.plugins.slurm.config.node_config import NodeConfig
+from rverify.plugins.slurm.jobs.step import as_in_masks, gpu_files
 from rverify.topology.model import Gpu, Topology
 
 VERSION = 2
 
 
-def task_table(topology: Topology, files: Mapping[int, Path], max_hca: MaxHca) -> dict[str, object]:
-    """As JSON. `files` has each GPU's device file, by id."""
+def task_table(config: NodeConfig, max_hca: MaxHca) -> dict[str, object]:
+    """As JSON."""
+    assert config.topology is not None
+    topology, files = as_in_masks(config, config.topology), gpu_files(config)
     chooser, use = NicChooser(topology), Counter[str]()
     gpus = []
     for gpu in topology.gpus:

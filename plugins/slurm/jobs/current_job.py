@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from rverify.base.errors import InputError
 from rverify.base.text import named_ids
 from rverify.binding.masks import read_masks
-from rverify.plugins.slurm.jobs.step import node_name, opening_gpus
+from rverify.plugins.slurm.jobs.step import node_name, opening_gpus, own_config, own_masks
 from rverify.plugins.slurm.jobs.to_r import live_r
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet
@@ -19,7 +19,7 @@ from rverify.verify.layers import Layer, Process, check_layers
 
 
 def job_as_r(env: Mapping[str, str], node: Topology) -> ResourceSet:
-    return live_r(env["SLURM_JOB_ID"], env, own_record=True, live={node_name(env): node})
+    return live_r(env["SLURM_JOB_ID"], env, own_record=True, topologies={node_name(env): node})
 
 
 def job_layer(env: Mapping[str, str], node: Topology) -> Layer:
@@ -32,7 +32,12 @@ def job_layer(env: Mapping[str, str], node: Topology) -> Layer:
 
 def check_slurm_job(env: Mapping[str, str], topology: Topology | None = None) -> Report:
     node = topology or live_topology(whole_node=True)
-    job, accessible = job_layer(env, node), opening_gpus(node, env)
+    config = own_config(node, env)
+    job = job_layer(env, node)
+    node = config.topology if config and config.topology else node
+    job, accessible = job._replace(view=node), opening_gpus(node, config)
+    given, env = env, own_masks(node, env, job.held.gpus)
+    others = read_masks(node, given, accessible).gpus - read_masks(node, env, accessible).gpus
     bound = node.cores_of(IdSet(os.sched_getaffinity(0)))
     # Without a task plugin that binds, a process may run anywhere, which says nothing about the step.
     is_bound = bool(bound) and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0)
@@ -47,7 +52,13 @@ def check_slurm_job(env: Mapping[str, str], topology: Topology | None = None) ->
         held = Holding(bound if is_bound else job.held.cores, gpus)
         layers.append(job._replace(label=f"step {env['SLURM_JOB_ID']}.{step}", held=held))
     report = check_layers(node, layers, Process(env, accessible, per_task=len(layers) > 1))
-    return report.with_findings(*_against_devices(job, accessible, is_step=len(layers) > 1))
+    return report.with_findings(*_against_devices(job, accessible, len(layers) > 1), *_other_vendors(job, others))
+
+
+def _other_vendors(job: Layer, seen: IdSet) -> list[Finding]:
+    text = f"{job.label}, rank {job.rank} ({job.host}): Slurm sets every vendor's mask, so the job also sees"
+    text += f" {named_ids('GPU', seen)}. Set ConstrainDevices=yes."
+    return [Finding("gpu-extra", WARNING, IdSet([job.rank]), seen, text)] if seen else []
 
 
 def _against_devices(job: Layer, accessible: IdSet | None, is_step: bool) -> list[Finding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
@@ -29,7 +29,7 @@ class Shard(NamedTuple):
 
 
 class NodeRecord(NamedTuple):
-    """`cpus` are logical PU indexes, or cores if the record says so. GPUs are by their line in gres.conf."""
+    """`cpus` are logical PU indexes, or cores if the record says so. GPUs are by Slurm's index."""
 
     hosts: tuple[str, ...]
     cpus: IdSet
@@ -58,6 +58,17 @@ def parse_job_records(text: str, source: str) -> list[JobRecord]:
         return [_record(chunk) for chunk in chunks]
     except InputError as error:
         raise InputError(error.message, source) from None
+
+
+def read_listing(text: str) -> tuple[list[JobRecord], list[str]]:
+    """All of a cluster's jobs, and why some could not be read. One odd job must not hide the rest."""
+    records, problems = [], []
+    for chunk in _RECORD.split(text)[1:]:
+        try:
+            records.append(_record(chunk))
+        except InputError as error:
+            problems += [f"job {chunk.split()[0].partition('=')[2]}: {error.message}"] * ("JobState=RUNNING" in chunk)
+    return records, problems
 
 
 def _record(chunk: str) -> JobRecord:
@@ -130,9 +141,3 @@ def _seconds(text: str) -> int:
         return int(time.mktime(time.strptime(text, "%Y-%m-%dT%H:%M:%S")))
     except (ValueError, OverflowError):
         return 0  # Unknown, or None
-
-
-def threads_per_core(show_node: str) -> Mapping[str, int]:
-    """From `scontrol show node`."""
-    pairs = re.findall(r"^NodeName=(\S+).*?\sThreadsPerCore=([0-9]+)", show_node, re.MULTILINE | re.DOTALL)
-    return {host: max(int(threads), 1) for host, threads in pairs}

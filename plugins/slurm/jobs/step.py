@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from rverify.binding import intel
 from rverify.binding.devices import device_files, is_denied
 from rverify.binding.masks import read_masks
-from rverify.binding.runtimes import without_stacked_masks
-from rverify.plugins.slurm.config.conf import SlurmConf, find_conf, gpu_ids
+from rverify.binding.runtimes import node_rules, without_stacked_masks
+from rverify.plugins.slurm.config.conf import SlurmConf, find_conf
+from rverify.plugins.slurm.config.identity import MISSING
+from rverify.plugins.slurm.config.node_config import NodeConfig
+from rverify.plugins.slurm.config.units import sharing_a_file
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 
@@ -18,23 +23,64 @@ def node_name(env: Mapping[str, str]) -> str:
     return env.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
 
 
-def gpu_files(node: Topology, conf: SlurmConf | None, host: str) -> dict[int, Path]:
-    """Each GPU's device file, by id."""
-    listed = [gpu for gpu in conf.devices(host, "gpu") if gpu.file] if conf else []
-    return {**dict(zip(gpu_ids(listed, node), (Path(gpu.file or "") for gpu in listed))), **device_files(node)}
-
-
-def opening_gpus(node: Topology, env: Mapping[str, str]) -> IdSet | None:
-    """The GPUs that a device cgroup lets through, or None if it denies none. Slurm denies only those it manages."""
+def own_config(node: Topology, env: Mapping[str, str]) -> NodeConfig | None:
     path = find_conf(env)
-    files = gpu_files(node, SlurmConf(path) if path else None, node_name(env))
+    return NodeConfig(SlurmConf(path), node_name(env), node) if path else None
+
+
+def gpu_files(config: NodeConfig) -> dict[int, Path]:
+    """The file that a device cgroup opens or denies with each GPU, by id."""
+    assert config.topology is not None
+    listed = {
+        id_: Path(gpu.own_file)
+        for gpu, match in zip(config.gpus, config.matches)
+        for id_ in match.ids
+        if gpu.files and match.basis != MISSING
+    }
+    return {**device_files(config.topology), **listed}
+
+
+def as_in_masks(config: NodeConfig, node: Topology) -> Topology:
+    """With Intel's cards whole, or in tiles, as gres.conf has them, since that is what Slurm's masks count."""
+    gpus = [gpu for gpu in node.gpus if gpu.vendor != "intel"]
+    index = 0
+    for card in (unit for unit in sharing_a_file(node.gpus) if unit[0].vendor == "intel"):
+        lines = sum(any(tile.id in match.ids for tile in card) for match in config.matches) or len(card)
+        for at in range(lines):
+            gpus.append(replace(card[min(at, len(card) - 1)], index=index + at, partition=at if lines > 1 else None))
+        index += lines
+    return replace(node, gpus=tuple(gpus))
+
+
+def opening_gpus(node: Topology, config: NodeConfig | None) -> IdSet | None:
+    """The GPUs that a device cgroup lets through, or None if it denies none. Slurm denies only those it manages."""
+    files = gpu_files(config) if config else device_files(node)
     denied = IdSet(gpu for gpu, file in files.items() if is_denied(file))
     return node.gpu_ids - denied if denied else None
 
 
+def own_masks(node: Topology, env: Mapping[str, str], gpus: IdSet) -> Mapping[str, str]:
+    """Slurm sets every vendor's mask to the same numbers. Here those that do not concern `gpus` hide their GPUs."""
+    vendors = node_rules(node).vendors
+    mine = [each for each in vendors if any(gpu.vendor == each.vendor and gpu.id in gpus for gpu in node.gpus)]
+    if len(vendors) < 2 or len(mine) != 1:
+        return env
+    own = dict(env)
+    for other in (each for each in vendors if each not in mine):
+        own.update(other.hidden)
+    if mine[0].shield and mine[0].shield not in env and mine[0].mask in env:
+        own[mine[0].shield] = env.get(mine[0].borrowed or "") or ",".join(map(str, range(len(gpus))))
+    return own
+
+
 def step_gpus(node: Topology, env: Mapping[str, str]) -> tuple[IdSet, IdSet | None]:
     """The GPUs that Slurm gave this process, and those that open."""
-    accessible = opening_gpus(node, env)
+    config = own_config(node, env)
+    if config and config.topology and config.topology.gpu_ids != node.gpu_ids:
+        config = None  # gres.conf has MIG instances that `node` has no ids for
+    accessible = opening_gpus(node, config)
+    if config and any(len(match.ids) > 1 for match in config.matches):
+        env = {intel.HIERARCHY: "COMPOSITE", **env}
     selection = read_masks(node, without_stacked_masks(node, env), accessible)
     # Slurm sets no mask for a job without GPUs, and that must not read as all of them.
     return selection.gpus if selection.variables else IdSet(), accessible

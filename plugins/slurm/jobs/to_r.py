@@ -2,29 +2,94 @@
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.plugins.slurm.config.conf import SlurmConf, find_conf, gpu_ids
+from rverify.plugins.slurm.config.conf import SlurmConf, find_conf
+from rverify.plugins.slurm.config.cpu_layout import as_ids, counted_cores
+from rverify.plugins.slurm.config.node_config import NodeConfig
+from rverify.plugins.slurm.config.releases import Release
 from rverify.plugins.slurm.jobs import via_pyslurm
-from rverify.plugins.slurm.jobs.records import JobRecord, NodeRecord, parse_job_records, threads_per_core
+from rverify.plugins.slurm.jobs.nodes import SlurmNode, parse_nodes
+from rverify.plugins.slurm.jobs.records import JobRecord, NodeRecord, parse_job_records
 from rverify.plugins.slurm.jobs.scontrol import DEFAULT_TIMEOUT, checked_job_id, scontrol
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, grouped
 from rverify.rspec.scheduling import KEY, GpuShare, JobShare, NodeShare
 from rverify.topology.model import Topology
+from rverify.verify.check import Topologies
 
 VIA = ("auto", "scontrol", "pyslurm")
 
 
 class Site(NamedTuple):
-    """What turns Slurm's numbers into ours. `live` is this node's topology, by its Slurm name."""
+    """What turns Slurm's numbers into ours. Each mapping is by a node's Slurm name, and only `threads` needs all."""
 
     threads: Mapping[str, int]
     conf: SlurmConf | None = None
-    live: Mapping[str, Topology] = {}
+    topologies: Mapping[str, Topology] = {}
+    releases: Mapping[str, Release | None] = {}
+
+    @classmethod
+    def of_nodes(
+        cls, nodes: Mapping[str, SlurmNode], conf: SlurmConf | None, topologies: Mapping[str, Topology]
+    ) -> Site:
+        threads = {host: node.threads for host, node in nodes.items()}
+        return cls(threads, conf, topologies, {host: node.release for host, node in nodes.items()})
+
+
+def by_host(topology: Topologies) -> Mapping[str, Topology]:
+    """One topology stands for every host."""
+    return _ForAnyHost(topology) if isinstance(topology, Topology) else {} if topology is None else topology
+
+
+class _ForAnyHost(UserDict[str, Topology]):
+    def __init__(self, topology: Topology) -> None:
+        super().__init__()
+        self._topology = topology
+
+    def __contains__(self, host: object) -> bool:
+        return True
+
+    def __missing__(self, host: str) -> Topology:
+        return self._topology
+
+
+class Translator:
+    """Slurm's CPU and GPU indexes as core and GPU ids. Like nodes share the work."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._of_host: dict[str, NodeConfig] = {}
+        self._of_kind: dict[object, NodeConfig] = {}
+
+    def config(self, host: str) -> NodeConfig | None:
+        conf, release = self._site.conf, self._site.releases.get(host)
+        if conf and host not in self._of_host:
+            topology = self._site.topologies.get(host)
+            key = (id(conf.nodes.get(host)), conf.gres_key(host), id(topology), release)
+            if key not in self._of_kind:
+                self._of_kind[key] = NodeConfig(conf, host, topology, release)
+            self._of_host[host] = self._of_kind[key]
+        return self._of_host.get(host)
+
+    def held(self, record: JobRecord, node: NodeRecord, host: str) -> tuple[Holding, list[GpuShare]]:
+        threads, config = 1 if record.counts_cores else self._site.threads[host], self.config(host)
+        cores = IdSet.from_spans((first // threads, last // threads) for first, last in node.cpus.spans)
+        if config is None:
+            return Holding(cores, node.gpus), [GpuShare(each.line, each.sessions, each.limit) for each in node.shards]
+        if config.topology and config.topology.efficiency_cores:
+            cores = as_ids(cores, counted_cores(config, config.topology))
+        limits = dict(enumerate(map(max, config.shares("shard"), config.shares("mps")))) if node.shards else {}
+        shared = [
+            GpuShare(id_, each.sessions, each.limit or limits.get(each.line) or None)
+            for each in node.shards
+            for id_ in config.ids_at([each.line])
+        ]
+        return Holding(cores, config.ids_at(node.gpus)), shared
 
 
 def live_r(
@@ -34,16 +99,15 @@ def live_r(
     via: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
     own_record: bool = False,
-    live: Mapping[str, Topology] | None = None,
+    topologies: Mapping[str, Topology] | None = None,
 ) -> ResourceSet:
     """`own_record`: the id is a record's own, as in SLURM_JOB_ID, not that of a whole array or heterogeneous job."""
     records = select(_records(checked_job_id(job_id), env, via, timeout), job_id if own_record else None)
-    hosts = Hostlist(
-        host for record in records if not record.counts_cores for node in record.nodes for host in node.hosts
-    )
-    threads = threads_per_core(scontrol(["show", "node", str(hosts)], env, timeout)) if hosts else {}
+    hosts = Hostlist(host for each in records if not each.counts_cores for node in each.nodes for host in node.hosts)
+    nodes = parse_nodes(scontrol(["show", "node", str(hosts)], env, timeout)) if hosts else {}
     path = find_conf(env)
-    return records_as_r(records, Site(threads, SlurmConf(path) if path else None, live or {}))
+    site = Site.of_nodes(nodes, SlurmConf(path) if path else None, {} if topologies is None else topologies)
+    return records_as_r(records, site)
 
 
 def select(records: Sequence[JobRecord], job_id: str | None) -> list[JobRecord]:
@@ -62,19 +126,15 @@ def select(records: Sequence[JobRecord], job_id: str | None) -> list[JobRecord]:
     return chosen
 
 
-def records_as_r(records: Sequence[JobRecord], site: Site) -> ResourceSet:
+def records_as_r(records: Sequence[JobRecord], site: Site | Translator) -> ResourceSet:
     """Components that share a node become one rank."""
     held: dict[str, Holding] = {}
     shares: dict[str, dict[int, GpuShare]] = {}
-    known: dict[object, tuple[Holding, list[GpuShare]]] = {}
+    translator = site if isinstance(site, Translator) else Translator(site)
     for record in records:
         for node in record.nodes:
             for host in node.hosts:
-                threads = 1 if record.counts_cores else site.threads[host]
-                key = (id(node), threads, site.conf and site.conf.gres_key(host), host in site.live and host)
-                if key not in known:
-                    known[key] = _translated(node, host, threads, site)
-                (cores, gpus), shared = known[key]
+                (cores, gpus), shared = translator.held(record, node, host)
                 before, mine = held.get(host, Holding()), shares.setdefault(host, {})
                 held[host] = Holding(before.cores | cores, before.gpus | gpus)
                 for share in shared:
@@ -86,20 +146,6 @@ def records_as_r(records: Sequence[JobRecord], site: Site) -> ResourceSet:
     start = min(record.start for record in records)
     end = min((record.end for record in records if record.end), default=0)
     return ResourceSet(groups, Hostlist(held), {}, start, end, scheduling)
-
-
-def _translated(node: NodeRecord, host: str, threads: int, site: Site) -> tuple[Holding, list[GpuShare]]:
-    conf = site.conf
-    # With AutoDetect, Slurm sorts the GPUs into the driver's order whatever gres.conf says.
-    devices = [gpu for gpu in conf.devices(host, "gpu") if gpu.file] if conf and not conf.autodetect(host) else []
-    ids = dict(enumerate(gpu_ids(devices, site.live.get(host))))
-    counts = {shards.file: shards.amount for shards in conf.devices(host, "shard")} if conf else {}
-    limits = {line: counts.get(device.file) for line, device in enumerate(devices)}
-    cores = IdSet.from_spans((first // threads, last // threads) for first, last in node.cpus.spans)
-    shared = [
-        GpuShare(ids.get(line, line), sessions, limit or limits.get(line)) for line, sessions, limit in node.shards
-    ]
-    return Holding(cores, IdSet(ids.get(line, line) for line in node.gpus)), shared
 
 
 def _records(job_id: str, env: Mapping[str, str], via: str, timeout: float) -> list[JobRecord]:

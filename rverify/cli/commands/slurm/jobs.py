@@ -1,0 +1,77 @@
+"""`rverify slurm to-r`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+import click
+
+from rverify.base.files import read_text, source_name
+from rverify.cli.commands.slurm.options import conf_path, timeout_option
+from rverify.cli.options.common import PATH, json_option
+from rverify.cli.options.inputs import topologies_or_live
+from rverify.cli.render.terminal import echo_json
+from rverify.plugins.slurm.config.conf import SlurmConf
+from rverify.plugins.slurm.jobs.records import parse_job_records
+from rverify.plugins.slurm.jobs.to_r import VIA, Site, by_host, live_r, records_as_r, select
+from rverify.rspec.resource_set import ResourceSet
+from rverify.topology.model import Topology
+
+
+@click.command("to-r")
+@click.argument("job_id", metavar="[JOBID]", required=False)
+@click.option("--via", type=click.Choice(VIA), default="auto", help="How to ask. Default: pyslurm where it can answer.")
+@timeout_option
+@click.option("--from", "saved", type=PATH, metavar="FILE", help="Read saved `scontrol show job -d` output.")
+@click.option("--conf", type=PATH, metavar="FILE", help="With --from: the slurm.conf of that cluster.")
+@click.option("--threads-per-core", type=click.IntRange(1), help="With --from, in place of --conf.")
+@click.option("--topology", type=PATH, metavar="XML|DIR", help="Take GPU ids from the device files recorded here.")
+@json_option
+def to_r_command(
+    job_id: str | None,
+    via: str,
+    timeout: float,
+    saved: str | None,
+    conf: str | None,
+    threads_per_core: int | None,
+    topology: str | None,
+    as_json: bool,
+) -> None:
+    """Print a Slurm allocation as R.
+
+    JOBID is 123, an array task 123_4, or a component 123+1. Default: the job that this runs in.
+
+    \b
+    Examples:
+      rverify slurm to-r 123 | rverify check - --topology node.xml
+      rverify slurm to-r --from job.txt --threads-per-core 2
+    """
+    topologies = by_host(topologies_or_live(topology) if topology else None)
+    if saved:
+        r = _saved_r(saved, job_id, SlurmConf(conf_path(conf)) if conf else None, threads_per_core, topologies)
+    elif job_id or "SLURM_JOB_ID" in os.environ:
+        r = live_r(
+            job_id or os.environ["SLURM_JOB_ID"],
+            os.environ,
+            via=via,
+            timeout=timeout,
+            own_record=not job_id,
+            topologies=topologies,
+        )
+    else:
+        raise click.UsageError("give a JOBID, or --from FILE")
+    echo_json(r.to_dict())
+
+
+def _saved_r(
+    path: str, job_id: str | None, conf: SlurmConf | None, threads: int | None, topologies: Mapping[str, Topology]
+) -> ResourceSet:
+    records = parse_job_records(read_text(path), source_name(path))
+    components = [record for record in records if record.label.startswith(f"{job_id}+")]
+    records = select(components, None) if components else select(records, job_id)
+    hosts = [host for record in records for node in record.nodes for host in node.hosts]
+    known = {host: node.threads for host, node in conf.nodes.items()} if conf else {}
+    if not threads and set(hosts) - set(known):
+        raise click.UsageError("CPU_IDs count threads; give --threads-per-core, or a --conf that has the job's nodes")
+    return records_as_r(records, Site({host: threads or known[host] for host in hosts}, conf, topologies))

@@ -1,0 +1,21 @@
+"""What the commands of `rverify slurm` share."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from rverify.plugins.slurm.config.conf import find_conf
+from rverify.plugins.slurm.jobs.scontrol import DEFAULT_TIMEOUT
+
+timeout_option = click.option(
+    "--timeout", type=click.FloatRange(0.1), default=DEFAULT_TIMEOUT, metavar="SECONDS", help="Default: 10."
+)
+
+
+def conf_path(given: str | None) -> str:
+    path = given or find_conf(os.environ)
+    if path is None:
+        raise click.UsageError("no slurm.conf was found; name it, or set SLURM_CONF")
+    return os.path.join(path, "slurm.conf") if os.path.isdir(path) else path
