@@ -45,7 +45,7 @@ def found(conf, machine="two-socket", policy=None, version=None):
         ),
         ({"gres": GPUS + "Name=shard File=/dev/nvidia9 Count=1", "node": NODE + ",shard:1"}, "shard-without-gpu"),
         ({"head": "SelectType=select/linear\nGresTypes=gpu,shard\n", "node": NODE + ",shard:8"}, "needs-cons-tres"),
-        ({"gres": "Name=gpu Count=4"}, "gpu-without-file gpu-extra?"),
+        ({"gres": "Name=gpu Count=4"}, "gpu-without-file"),
         ({"gres": GPUS.replace("[2-3]", "[1-2]")}, "file-listed-twice"),
         ({"gres": GPUS.replace("0-7", "0-3")}, "cores-split-socket"),
         ({"gres": GPUS.replace("8-15", "8-15,24-31")}, "cores-out-of-range"),
