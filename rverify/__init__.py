@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rverify.binding.environment import job_environment as job_environment
     from rverify.control import Control as Control
     from rverify.control import connect as connect
+    from rverify.formats.cluster_file import load_cluster as load_cluster
     from rverify.formats.job_list import load_jobs as load_jobs
     from rverify.formats.job_list import parse_jobs as parse_jobs
     from rverify.formats.policy_file import load_policy as load_policy
@@ -54,6 +55,7 @@ _EXPORTS = {
     "harness.nest": "nest",
     "harness.scenario": "load_scenario parse_scenario",
     "harness.slurm_cluster": "SlurmCluster",
+    "formats.cluster_file": "load_cluster",
     "formats.job_list": "load_jobs parse_jobs",
     "placement.model.policy": "Policy",
     "formats.policy_file": "load_policy parse_policy",

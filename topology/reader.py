@@ -6,14 +6,14 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.files import FilePath, read_bytes, source_name, typed_text
 from rverify.base.limits import MAX_GPUS, MAX_NICS, MAX_XML_BYTES
-from rverify.base.text import natural_key, quoted
+from rverify.base.text import quoted
 from rverify.rspec.idset import IdSet
 from rverify.topology import devices, driver_stamps, mig, stamps
 from rverify.topology.cpus import Cpus
@@ -75,38 +75,6 @@ def read_tree(root: Element, source: str, *, include_disallowed: bool = False) -
         return _read(root, include_disallowed)
     except InputError as error:
         raise InputError(error.message, source, error.line) from None
-
-
-class TopologyDirectory(Mapping[str, Topology]):
-    """The topologies in a directory of `HOST.xml` files, each read when it is first asked for."""
-
-    def __init__(self, path: FilePath) -> None:
-        self.path = os.fspath(path)
-        try:
-            names = [name for name in os.listdir(path) if name.lower().endswith(".xml") and name[0] != "."]
-        except OSError as error:
-            raise InputError(f"cannot read it: {error.strerror}", self.path) from None
-        if not names:
-            raise InputError("has no HOST.xml files; make each with: lstopo --of xml $(hostname).xml", self.path)
-        self._files = {name[:-4]: os.path.join(path, name) for name in sorted(names, key=natural_key)}
-        self._types: dict[object, Topology] = {}
-        self._loaded: dict[str, Topology] = {}
-
-    def __getitem__(self, host: str) -> Topology:
-        if host not in self._loaded:
-            topology = load_topology(self._files[host])
-            alike = self._types.setdefault(topology.node_type, topology)
-            self._loaded[host] = replace(topology, host=host, cores=alike.cores, nics=alike.nics)
-        return self._loaded[host]
-
-    def __contains__(self, host: object) -> bool:
-        return host in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
 
 
 def _read(root: Element, include_disallowed: bool) -> ParsedTopology:

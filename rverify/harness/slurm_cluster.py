@@ -28,8 +28,9 @@ from rverify.plugins.slurm.config.hostnames import expand
 from rverify.plugins.slurm.config.releases import LEAST_LOADED_SHARDS, Release
 from rverify.plugins.slurm.hooks.install import hook_files
 from rverify.plugins.slurm.hooks.settings import HookSettings
+from rverify.topology.directory import TopologyDirectory
 from rverify.topology.model import Topology
-from rverify.topology.reader import TopologyDirectory, load_topology
+from rverify.topology.reader import load_topology
 
 PREFIX_VARIABLE = "RVERIFY_SLURM_PREFIX"
 _PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "unshare", "nsenter", "ip")

@@ -12,22 +12,22 @@ import click
 from rverify.base.text import plural, printable, shortened
 from rverify.base.units import format_duration
 from rverify.cli.options.common import PATH, json_option
-from rverify.cli.options.inputs import one_stdin, topologies_or_live
+from rverify.cli.options.inputs import cluster_or_live, one_stdin
 from rverify.cli.options.policy import PolicyFlags, policy_options, warn
 from rverify.cli.render.terminal import labelled, progress_bar, table
+from rverify.formats.cluster_file import MAX_NODES
 from rverify.formats.job_list import load_jobs
 from rverify.placement.simulate.simulator import Outcome, Placement, place
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 
-MAX_NODES = 100_000
 _MOST_ROWS = 60
 
 
 @click.command("place")
 @click.argument("jobs_file", metavar="JOBS", type=PATH)
-@click.option("--topology", type=PATH, metavar="XML|DIR", help="One node, or a directory of HOST.xml files.")
+@click.option("--topology", type=PATH, metavar="PATH", help="XML, a directory of HOST.xml files, or a cluster file.")
 @click.option("--nodes", type=click.IntRange(1, MAX_NODES), help="Simulate this many like nodes: node0, node1, ...")
 @policy_options
 @click.option("--all", "show_all", is_flag=True, help="List every job and GPU, however many.")
@@ -46,9 +46,9 @@ def place_command(
       flux run --dry-run -n4 -g1 app | rverify place - --topology node.xml
     """
     one_stdin(jobs_file, topology, flags.policy_file)
-    jobs, cluster = load_jobs(jobs_file), topologies_or_live(topology)
+    jobs, cluster = load_jobs(jobs_file), cluster_or_live(topology)
     if nodes and not isinstance(cluster, Topology):
-        raise click.UsageError("--nodes copies one topology; a directory already names its nodes")
+        raise click.UsageError("--nodes copies one topology; a directory or cluster file already names its nodes")
     policy = flags.resolve([cluster] if isinstance(cluster, Topology) else cluster.values())
     with progress_bar("jobs") as progress:
         result = place(jobs, cluster, policy, nodes=nodes, progress=progress)

@@ -6,9 +6,11 @@ import os
 from collections.abc import Mapping
 
 from rverify.base.errors import InputError
+from rverify.base.limits import MAX_XML_BYTES
 from rverify.cli.render.terminal import warn
+from rverify.topology.directory import TopologyDirectory
 from rverify.topology.model import Topology
-from rverify.topology.reader import TopologyDirectory, load_topology
+from rverify.topology.reader import load_topology, parse_topology
 
 
 def one_stdin(*paths: str | None) -> None:
@@ -37,3 +39,17 @@ def xml_or_live(path: str | None) -> tuple[str, str]:
 
 def topologies_or_live(path: str | None) -> Topology | Mapping[str, Topology]:
     return TopologyDirectory(path) if path and os.path.isdir(path) else topology_or_live(path)
+
+
+def cluster_or_live(path: str | None) -> Topology | Mapping[str, Topology]:
+    """As `topologies_or_live`, but a file that is not XML is a cluster file. Its nodes may be made up."""
+    if path is None or os.path.isdir(path):
+        return topologies_or_live(path)
+    from rverify.base.documents import parse_document
+    from rverify.base.files import read_text, source_name
+    from rverify.formats.cluster_file import read_cluster
+
+    text, source = read_text(path, MAX_XML_BYTES, allow_nul=True), source_name(path)
+    if text.lstrip().startswith("<") or path.lower().endswith(".xml"):
+        return parse_topology(text, source)
+    return read_cluster(parse_document(text, source), os.path.dirname(path))

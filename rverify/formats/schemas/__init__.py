@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from rverify.formats import job_list, policy_file
+from rverify.formats import cluster_file, job_list, policy_file
 
-_SCHEMAS = {"policy": policy_file.SCHEMA, "jobs": job_list.SCHEMA}
+_SCHEMAS = {"policy": policy_file.SCHEMA, "jobs": job_list.SCHEMA, "cluster": cluster_file.SCHEMA}
 
 
 def schema_files() -> dict[Path, str]:
