@@ -40,6 +40,7 @@ class GpuShare(NamedTuple):
     memory: int | None = None
     nics: tuple[str, ...] = ()  # empty when the job may use all
     variable: str | None = None  # what the policy says selects it
+    caps_threads: bool = False  # MPS holds the job to its part of the GPU's threads
 
 
 class NodeShare(NamedTuple):
@@ -126,7 +127,8 @@ def _read_nodes(hosts: Mapping[str, list[Any]], nodelist: Iterable[str]) -> Iter
 def _read_gpu(entry: Mapping[str, Any]) -> GpuShare:
     counts = {name: _whole(entry[name], name) for name in ("sessions", "max_sessions", "memory") if name in entry}
     gpu_id = _whole(entry["id"], "id")
-    return GpuShare(gpu_id, nics=tuple(entry.get("nics", ())), variable=entry.get("variable"), **counts)
+    nics, caps_threads = tuple(entry.get("nics", ())), bool(entry.get("caps_threads"))
+    return GpuShare(gpu_id, nics=nics, variable=entry.get("variable"), caps_threads=caps_threads, **counts)
 
 
 def _whole(value: Any, name: str) -> int:
@@ -139,4 +141,4 @@ def _whole(value: Any, name: str) -> int:
 
 
 def _without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value or value == 0}
+    return {name: value for name, value in fields.items() if value or type(value) is int}

@@ -26,15 +26,14 @@ _SECONDS = 30
 
 
 class Config(NamedTuple):
-    verify: str = "drain"
-    restrict: bool = True
+    verify: str | None = None  # None where the table does not say
+    restrict: bool | None = None
     policy: Mapping[str, Any] | None = None
     policy_file: str | None = None
     constrained: bool = False  # jobs run in device cgroups
 
 
-def read_config(flux_config: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Config:
-    """`inherited` is the enclosing instance's table, whose `verify` and `restrict` are the defaults."""
+def read_config(flux_config: Mapping[str, Any]) -> Config:
     table = flux_config.get("rverify", {})
     if not isinstance(table, dict):
         raise InputError("rverify must be a table", "Flux's config")
@@ -45,12 +44,13 @@ def read_config(flux_config: Mapping[str, Any], inherited: Mapping[str, Any] | N
             raise InputError(f"rverify.{key} must be {_WANTED[key]}, not {quoted(value)}", "Flux's config")
     if "policy" in table and "policy-file" in table:
         raise InputError("give rverify.policy or rverify.policy-file, not both", "Flux's config")
-    defaults = {key: value for key, value in (inherited or {}).items() if key in ("verify", "restrict")}
-    execution = flux_config.get("exec", {})
-    constrained = bool(execution.get("sdexec-constrain-resources"))
     return Config(
-        **{**defaults, **{key.replace("-", "_"): value for key, value in table.items()}}, constrained=constrained
+        **{key.replace("-", "_"): value for key, value in table.items()}, constrained=has_cgroups(flux_config)
     )
+
+
+def has_cgroups(flux_config: Mapping[str, Any]) -> bool:
+    return bool(flux_config.get("exec", {}).get("sdexec-constrain-resources"))
 
 
 def validated_policy(config: Config) -> dict[str, Any] | None:

@@ -10,12 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rverify.base.text import named_ids
+from rverify.binding.masks import read_masks
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding
 from rverify.topology.model import Topology
 from rverify.verify import node as checks
-from rverify.verify.findings import ERROR, Allocation, Fault, Finding, Report
+from rverify.verify.findings import ERROR, WARNING, Allocation, Fault, Finding, Report
 
 
 class Layer(NamedTuple):
@@ -36,6 +37,7 @@ class Process(NamedTuple):
     env: Mapping[str, str]
     accessible: IdSet | None = None
     per_task: bool = False
+    cpus: IdSet | None = None  # what it is bound to
 
 
 def check_layers(node: Topology, layers: Sequence[Layer], process: Process | None) -> Report:
@@ -51,7 +53,9 @@ def check_layers(node: Topology, layers: Sequence[Layer], process: Process | Non
             faults += checks.against_view(held, layer.seen, node)
         if layer is layers[-1]:
             faults += checks.advice(held, node)
-            faults += checks.against_environment(held.gpus, node, *process) if process else ()
+        if layer is layers[-1] and process:
+            faults += checks.against_environment(held.gpus, node, process.env, process.accessible, process.per_task)
+            faults += _far_from_own_cores(held, node, process)
         where = f"{layer.label}, rank {layer.rank} ({layer.host})"
         findings += [
             Finding(code, level, IdSet([layer.rank]), ids, f"{where}: {text}") for code, level, ids, text in faults
@@ -67,6 +71,19 @@ def _on_whole_node(layer: Layer, node: Topology) -> Holding:
     view, ids = layer.view, {gpu.identity: gpu.id for gpu in node.gpus}
     gpus = (ids.get(view.gpu(gpu).identity, gpu) if gpu in view.gpu_ids else gpu for gpu in layer.held.gpus)
     return Holding(node.cores_of(view.pus_of(layer.held.cores)), IdSet(gpus))
+
+
+def _far_from_own_cores(held: Holding, node: Topology, process: Process) -> Iterator[Fault]:
+    """A GPU that is far from all of the job's cores has been reported already."""
+    cores = node.cores_of(process.cpus or IdSet())
+    gpus = [node.gpu(gpu) for gpu in read_masks(node, process.env, process.accessible).gpus & held.gpus]
+    far = IdSet(gpu.id for gpu in gpus if gpu.cores & held.cores and not gpu.cores & cores)
+    # A task that sees all of the job's GPUs picks its own, so one near it is enough.
+    if cores and far and (process.per_task or not any(gpu.cores & cores for gpu in gpus)):
+        near = IdSet.union(node.gpu(gpu).cores for gpu in far)
+        detail = f"this task has {named_ids('core', cores)}, far from {named_ids('GPU', far)}, so transfers are slower."
+        cure = f"Local: {named_ids('core', near)}. With -o gpu-affinity=per-task, each task gets the nearest GPUs."
+        yield Fault("gpu-remote", WARNING, far, f"{detail}\n{cure}")
 
 
 def _beyond(layer: Layer, held: Holding, outer: Layer, outer_held: Holding) -> Iterator[Fault]:

@@ -88,7 +88,6 @@ def test_other_plugins_stay_on_the_search_paths():
 
 
 def test_the_config_table():
-    assert read_config({"rverify": {"restrict": False}}, {"verify": "warn"})[:2] == ("warn", False)
     assert validated_policy(read_config({"rverify": {"policy": {"Mode": "PACK"}}})) == {"version": 1, "mode": "pack"}
     with pytest.raises(InputError, match="must be drain, warn or off"):
         read_config({"rverify": {"verify": "yes"}})

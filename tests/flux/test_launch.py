@@ -5,13 +5,14 @@ import subprocess
 
 import pytest
 from flux_support import starter
-from support import RVERIFY, limits, node, reported, rverify, xml
+from support import RVERIFY, limits, node, r_dict, reported, rverify, xml
 
-from rverify import FluxInstance, job_environment
+from rverify import FluxInstance, IdSet, job_environment
 from rverify.binding.environment import Share
 from rverify.binding.nics import NicChooser
+from rverify.rspec.scheduling import GpuShare, JobShare, NodeShare, with_share
 
-OURS = ("CUDA_", "ROCR_", "HIP_", "ZE_", "UCX_", "NCCL_", "FI_CXI", "VGPU")
+FLUX_OWN = ("FLUX_", "PMI_", "I_MPI_", "OMPI_", "TMPDIR=", "LD_LIBRARY_PATH=")
 
 
 @pytest.fixture(scope="module")
@@ -24,35 +25,48 @@ def masks(flux, *options, variable="CUDA_VISIBLE_DEVICES"):
     return [line.partition(": ")[2] for line in sorted(lines)]
 
 
-@pytest.mark.parametrize("machine", ["two-socket", "mixed-vendor", "partitions"])
+INHERITED = {
+    "HIP_VISIBLE_DEVICES": "7",
+    "ZE_AFFINITY_MASK": "5",
+    "CUDA_DEVICE_ORDER": "FASTEST_FIRST",
+    "CUDA_VISIBLE_DEVICES": "1,0",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "30",
+    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=512M,1=2G",
+}
+
+
+def run_on(flux, gpus, *command, shares=()):
+    """Run a job under an R that the test writes, so that no scheduler has a say in what to expect."""
+    r = r_dict(("0", "0", str(IdSet([] if shares else gpus))), hosts=flux.flux("getattr", "hostlist"))
+    r["scheduling"] = with_share(None, JobShare((NodeShare(r["execution"]["nodelist"][0], shares),)).to_dict())
+    return flux.run("flux", "run", f"--setattr=alloc-bypass.R={json.dumps(r)}", *command, check=False)
+
+
+@pytest.mark.parametrize("machine", ["two-socket", "mixed-vendor", "partitions", "mig", "bare-pci"])
 def test_the_shell_plugin_sets_what_rverify_env_does(start, machine):
-    topology = node(machine)
-    flux = start(machine, policy=limits(4, gpu_resources={"example.com/v": {"ids": 1, "variable": "VGPU"}}))
-    for count, sessions, hca in (
-        (0, None, "inf"),
-        (1, None, "closest"),
-        (2, 1, "inf"),
-        (3, None, "closest"),
-        (4, 3, "inf"),
+    topology, flux = node(machine), start(machine)
+    flux.flux("jobtap", "load", "alloc-bypass.so")
+    ids = list(topology.gpu_ids)
+    for gpus, share, hca, inherited in (
+        ([], None, "inf", INHERITED),
+        (ids[-1:], None, "closest", {}),
+        (ids[:2], Share(1, 4, 1 << 30, caps_threads=True), "inf", INHERITED),
+        (ids[1:], None, "closest", INHERITED),
+        (ids, Share(3, 4, 1 << 30, caps_threads=True), "inf", INHERITED),
+        (ids[:1], Share(1, 18, None, caps_threads=False), "inf", {}),
     ):
-        options = [f"-g{count}"] * bool(count) + [f"--gpu-sessions={sessions}", "--gpu-memory=1G"] * bool(sessions)
-        job = flux.flux("submit", "--env=HIP_VISIBLE_DEVICES=7", f"--gpu-max-hca={hca}", *options, "env", "-0")
-        got = dict(
-            entry.split("=", 1) for entry in flux.flux("job", "attach", job).split("\0") if entry.startswith(OURS)
+        held = tuple(
+            GpuShare(gpu, *share[:3], variable="VGPU" if gpu == 1 else None, caps_threads=share.caps_threads)
+            for gpu in gpus
+            if share
         )
-        record = flux.r(job).get("scheduling", {}).get("rverify", {"hosts": {"": [{"gpus": []}]}})
-        gpus = [gpu["id"] for gpu in next(iter(record["hosts"].values()))[0]["gpus"]]
+        options = ["--env=-*", *(f"--env={name}={value}" for name, value in inherited.items())]
+        said = run_on(flux, gpus, *options, f"-Srverify.max_hca={hca}", "/usr/bin/env", shares=held).stdout
+        got = dict(line.split("=", 1) for line in said.splitlines() if not line.startswith(FLUX_OWN))
         nics = () if hca == "inf" else NicChooser(topology).choose(gpus, hca)
-        shares = dict.fromkeys(gpus, Share(sessions, 4, 1 << 30)) if sessions else None
-        wanted = job_environment(topology, gpus, nics, shares=shares, selectors={1: "VGPU"})
-        assert len(gpus) == count
-        assert got == wanted.apply(
-            {
-                "HIP_VISIBLE_DEVICES": "7",
-                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-                "CUDA_VISIBLE_DEVICES": got.get("CUDA_VISIBLE_DEVICES", ""),
-            }
-        )
+        shares, selectors = (dict.fromkeys(gpus, share), {1: "VGPU"}) if share else (None, None)
+        wanted = job_environment(topology, gpus, nics, shares=shares, selectors=selectors)
+        assert got == wanted.apply({"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **inherited})
 
 
 def test_each_task_gets_the_gpu_next_to_its_cores(start):
@@ -68,7 +82,7 @@ def test_each_task_gets_the_gpu_next_to_its_cores(start):
         ("-n2 -g2", ["0,1,2,3"] * 2),
         ("-n2 -g2 -o gpu-affinity=per-task", ["0,1", "2,3"]),
         ("-n2 -g1 --gpu-sessions=1 -o gpu-affinity=per-task", ["0", "1"]),
-        ("-N1 --tasks-per-node=3 -o gpu-affinity=per-task", ["0", "1,3", "2"]),
+        ("-N1 --tasks-per-node=3 -o gpu-affinity=per-task", ["0,1", "3", "2"]),
         ("-N1 --tasks-per-node=8 -o gpu-affinity=per-task", list("01012323")),
         ("-n2 -g1 -o gpu-affinity=map:1;0", ["1", "0"]),
         ("-n1", ["-1"]),

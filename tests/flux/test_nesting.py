@@ -51,14 +51,14 @@ def test_a_child_inherits_the_policy_and_stays_within_its_share(start):
     flux = start("two-socket", policy=policy)
     script = f"""
         {RVERIFY} status --json > status.json
-        flux run -n1 -g1 --gpu-sessions=1 printenv CUDA_VISIBLE_DEVICES CUDA_MPS_ACTIVE_THREAD_PERCENTAGE
+        flux run -n1 -g1 --gpu-sessions=1 printenv CUDA_VISIBLE_DEVICES CUDA_MPS_PINNED_DEVICE_MEM_LIMIT
         ! flux run -n1 -g1 --gpu-sessions=3 true
     """
     done = inside(flux, ["-n1 -c4 -g1 --gpu-sessions=2 --gpu-memory=4G --gpu-needs=scratch=3"], script)
     status = json.loads((flux.instance.folder / "status.json").read_text())
     assert [(gpu["id"], gpu["max_sessions"], gpu["memory"]) for gpu in status["gpus"]] == [(2, 2, 4 << 30)]
     assert (status["queue"]["mode"], status["nodes"][0]["resources"]["scratch"]["total"]) == ("priority", 3)
-    assert done.stdout.split() == ["2", "17"]
+    assert done.stdout.split() == ["2", "0=4096M"]
 
 
 def test_flux_batch_while_a_gpu_is_shared(start):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, grouped
-from rverify.rspec.scheduling import NodeShare, read_share
+from rverify.rspec.scheduling import NodeShare, read_share, without_share
 
 
 class Seat(NamedTuple):
@@ -43,9 +43,9 @@ class Nesting:
     def instance_r(self) -> ResourceSet:
         """Ranks and cores count from 0, and GPUs keep their ids. Shared GPUs are ordinary ones here.
 
-        rverify's record is left out: Fluxion refuses a foreign `scheduling`, and sched-simple copies it to each job.
+        The site's `scheduling` stays. rverify's record does not, because a scheduler would copy it to each job.
         """
-        job = replace(self._job, scheduling=None if self._share else self._job.scheduling).reranked()
+        job = replace(self._job, scheduling=without_share(self._job.scheduling)).reranked()
         if self._seats is None:
             return job
         holdings = ((rank, self.holding(rank)) for rank in range(self._size))

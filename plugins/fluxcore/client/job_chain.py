@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE
 from rverify.plugins.fluxcore.client.service import Bridge
-from rverify.plugins.fluxcore.notes import read_note
+from rverify.plugins.fluxcore.notes import TASK_VARIABLE, read_note
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet
 from rverify.topology.model import Topology
@@ -20,12 +21,13 @@ def check_flux_job(env: Mapping[str, str], topology: Topology | None = None) -> 
     levels = Bridge(env=env).call("chain", env.get("FLUX_JOB_ID"))[::-1]
     notes = [read_note(level["uri"], level["rank"]) for level in levels]
     views = [parse_topology(level["xml"], f"the topology of {level['uri']}") for level in levels]
-    node = topology or (Topology.from_dict(notes[0]["node"]) if "node" in notes[0] else views[0])
-    layers = _slurm_layers(notes[0].get("slurm", {}), env, node, views[0], levels[0]["rank"])
+    node = topology or notes[0].node or views[0]
+    layers = _slurm_layers(notes[0].slurm, env, node, views[0], levels[0]["rank"])
     accessible = IdSet.coerce(env[ACCESSIBLE_VARIABLE]) if ACCESSIBLE_VARIABLE in env else None
     for depth, (level, view) in enumerate(zip(levels, views)):
-        inner = depth + 1 < len(levels) and not notes[depth + 1].get("divided")
+        inner = depth + 1 < len(levels) and not notes[depth + 1].divided
         layer = _layer(level, view, views[depth + 1] if inner else None)
+        layer = layer._replace(held=notes[depth].in_topology(layer.held))
         if level["constrained"] and not view.stamped and layers:  # Flux alone counts its GPUs from 0
             accessible = layers[-1].held.gpus
             layer = layer._replace(held=layer.held._replace(gpus=accessible.select(layer.held.gpus)))
@@ -33,9 +35,15 @@ def check_flux_job(env: Mapping[str, str], topology: Topology | None = None) -> 
     # Outside any job there is no mask to judge, and an initial program has that of the instance's own job.
     affinity = levels[-1].get("affinity")
     has_mask = levels[-1]["job"] and affinity != "off"
-    return check_layers(
-        node, layers, Process(env, accessible, per_task=affinity not in (None, "on")) if has_mask else None
-    )
+    per_task = affinity not in (None, "on") or TASK_VARIABLE in env
+    process = Process(env, accessible, per_task, _bound_cpus(notes[-1].simulated))
+    return check_layers(node, layers, process if has_mask else None)
+
+
+def _bound_cpus(simulated: bool) -> IdSet | None:
+    """On a simulated node, a process that nothing has bound runs on CPUs that are not the node's."""
+    cpus = IdSet(os.sched_getaffinity(0))
+    return None if simulated and len(cpus) == os.cpu_count() else cpus
 
 
 def _layer(level: Mapping[str, Any], view: Topology, seen: Topology | None) -> Layer:

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rverify.base.errors import InputError, UnavailableError
-from rverify.plugins.fluxcore.install.loading import LOAD, flux_command
+from rverify.plugins.fluxcore.folders import LOAD
+from rverify.plugins.fluxcore.install.loading import flux_command
 
 _RELOAD_SECONDS = 30
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 import subprocess
@@ -12,22 +11,26 @@ from pathlib import Path
 
 from rverify.base.errors import InputError, UnavailableError
 from rverify.plugins.fluxcore.config import PYTHON_VARIABLE
+from rverify.plugins.fluxcore.folders import FOLDER_MARK, LOAD, SEARCH_PATHS
 
-LOAD = Path(os.path.abspath(__file__)).parent.parent / "load"
 OLDEST = (0, 88)
-_SEARCH_PATHS = {
-    "FLUX_MODPROBE_PATH_APPEND": ("tasks", "scheduler"),
-    "FLUX_MODULE_PATH_PREPEND": ("modules",),
-    "FLUX_CLI_PLUGINPATH": ("cli",),
-    "FLUX_SHELL_RC_PATH": ("shell",),
-}
 _STUB = """# Written by `rverify flux install`. Run that again if rverify moves.
 import os
 import runpy
 
 os.environ.setdefault({variable!r}, {python!r})
-globals().update({{name: value for name, value in runpy.run_path({path!r}).items() if not name.startswith("__")}})
+try:
+    globals().update({{name: value for name, value in runpy.run_path({path!r}).items() if not name.startswith("__")}})
+except Exception as error:  # a broken or removed rverify must not stop Flux
+{on_fault}
 """
+_WITHOUT_PLUGINS = """    import sys
+
+    print(f"rverify: Flux runs without the plugins; run `rverify flux install` again: {error}", file=sys.stderr)
+
+    def setup(context):
+        if context.modprobe.has_task("sched-rverify"):
+            context.modprobe.disable("sched-rverify")"""
 
 
 def flux_command() -> str:
@@ -55,15 +58,15 @@ def plugin_environment(env: Mapping[str, str], *, scheduler: bool = True) -> dic
     if ":" in str(LOAD):
         raise InputError("Flux's search paths cannot hold a colon; install rverify elsewhere", str(LOAD))
     variables = {PYTHON_VARIABLE: sys.executable}
-    for name, folders in _SEARCH_PATHS.items():
+    for name, folders in SEARCH_PATHS.items():
         ours = [str(LOAD / folder) for folder in folders if scheduler or folder != "scheduler"]
         variables[name] = ":".join([*_others(env.get(name, "")), *ours])
     return variables
 
 
 def without_plugins(env: Mapping[str, str]) -> dict[str, str]:
-    cleaned = {name: ":".join(_others(value)) if name in _SEARCH_PATHS else value for name, value in env.items()}
-    return {name: value for name, value in cleaned.items() if value or name not in _SEARCH_PATHS}
+    cleaned = {name: ":".join(_others(value)) if name in SEARCH_PATHS else value for name, value in env.items()}
+    return {name: value for name, value in cleaned.items() if value or name not in SEARCH_PATHS}
 
 
 def system_files(*, scheduler: bool = True) -> dict[Path, str | None]:
@@ -72,14 +75,14 @@ def system_files(*, scheduler: bool = True) -> dict[Path, str | None]:
         Path(_flux("config", "builtin", key).strip().split(":")[0]) for key in ("confdir", "module_path")
     )
 
-    def stub(path: str) -> str:
-        return _STUB.format(variable=PYTHON_VARIABLE, python=sys.executable, path=str(LOAD / path))
+    def stub(path: str, on_fault: str) -> str:
+        return _STUB.format(variable=PYTHON_VARIABLE, python=sys.executable, path=str(LOAD / path), on_fault=on_fault)
 
     return {
-        config / "modprobe/rc1.d/rverify_tasks.py": stub("tasks/rc1.d/rverify_tasks.py"),
-        config / "cli/plugins/rverify_gpu.py": stub("cli/rverify_gpu.py"),
+        config / "modprobe/rc1.d/rverify_tasks.py": stub("tasks/rc1.d/rverify_tasks.py", _WITHOUT_PLUGINS),
+        config / "cli/plugins/rverify_gpu.py": stub("cli/rverify_gpu.py", "    pass  # the broker has logged it"),
         config / "shell/lua.d/rverify.lua": (LOAD / "shell/rverify.lua").read_text(),
-        modules / "sched-rverify.py": stub("modules/sched-rverify.py"),
+        modules / "sched-rverify.py": stub("modules/sched-rverify.py", "    raise  # the start-up tasks load another"),
         config / "modprobe/modprobe.d/rverify.toml": (LOAD / "scheduler/modprobe.d/rverify.toml").read_text()
         if scheduler
         else None,
@@ -87,7 +90,7 @@ def system_files(*, scheduler: bool = True) -> dict[Path, str | None]:
 
 
 def _others(search_path: str) -> list[str]:
-    return [entry for entry in search_path.split(":") if entry and "/plugins/fluxcore/load/" not in entry]
+    return [entry for entry in search_path.split(":") if entry and FOLDER_MARK not in entry]
 
 
 def _flux(*arguments: str) -> str:

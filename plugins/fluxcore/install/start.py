@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.plugins.fluxcore.install.loading import flux_command, plugin_environment, without_plugins
+from rverify.plugins.fluxcore.notes import GIVEN_VARIABLE
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 from rverify.topology.reader import parse_topology
@@ -39,7 +40,7 @@ def start_command(launch: Launch, folder: Path, env: Mapping[str, str]) -> tuple
         if not topology.cores:
             raise InputError("has no cores, so Flux cannot run on it", launch.source)
         path.write_text(loadable_xml(launch.xml, launch.source), encoding="utf-8")
-        env["FLUX_HWLOC_XMLFILE"] = str(path)
+        env["FLUX_HWLOC_XMLFILE"] = env[GIVEN_VARIABLE] = str(path)
         if launch.nodes or not exists_here(topology):
             env["FLUX_HWLOC_XMLFILE_NOT_THISSYSTEM"] = "1"
         if launch.nodes:

@@ -17,7 +17,6 @@ _OPTIONS = (
     ("needs", "NAME=AMOUNT,...", "Counted resources on each node, such as scratch=450G"),
 )
 _NAMES = [name.replace("-", "_") for name, _, _ in _OPTIONS]
-_SHELL_PATH = "FLUX_SHELL_RC_PATH"
 
 
 def _submission() -> Any:
@@ -46,9 +45,6 @@ class RverifyGpuOptions(CLIPlugin):  # type: ignore[misc]
         given = {name: value for name in _NAMES if (value := getattr(args, name, None)) is not None}
         if given:
             _submission().apply_options(given, jobspec)
-        # A job submitted with --env=-* must still be given its GPUs.
-        if _SHELL_PATH in os.environ and jobspec.environment is not None:
-            jobspec.environment.setdefault(_SHELL_PATH, os.environ[_SHELL_PATH])
 
     def validate(self, jobspec: Any) -> None:
         if "rverify" in jobspec.attributes.get("system", {}):

@@ -1,40 +1,77 @@
-"""What every broker does at start: restrict its topology, and verify its allocation."""
+"""What every broker does at start: restrict its topology, and verify its allocation.
+
+An exception in a task would stop the instance, so each is logged instead, with no help from rverify's modules.
+"""
 
 import os
 import runpy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from flux.modprobe import task
 
+LOAD = os.path.abspath(os.path.join(os.path.dirname(__file__), "..", ".."))
+SCHEDULER = "sched-rverify"
 
-def _startup(context: Any) -> Any:
-    if context.get("rverify") is None:
-        runpy.run_path(os.path.join(os.path.dirname(__file__), "..", "..", "bootstrap.py"))
-        from rverify.plugins.fluxcore.broker.startup import Startup
 
-        context.set("rverify", Startup(context))
-    return context.get("rverify")
+@contextmanager
+def _logged(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        print(f"rverify: {consequence}: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 # The first of these needs nothing, so its imports and its work overlap with Flux's own start.
 @task("rverify-prepare", needs=["resource"])
 def prepare(context: Any) -> None:
-    _startup(context).prepare()
+    with _logged("this broker runs without the plugins"):
+        runpy.run_path(os.path.join(LOAD, "bootstrap.py"))
+        from rverify.plugins.fluxcore.broker.startup import Startup
+
+        context.set("rverify", Startup(context))
+        context.get("rverify").prepare()
 
 
 @task("rverify-restrict", after=["rverify-prepare", "kvs", "fake-resources"], before=["resource"], needs=["resource"])
 def restrict(context: Any) -> None:
-    _startup(context).restrict()
+    with _logged("the topology is left as Flux restricts it"):
+        if context.get("rverify"):
+            context.get("rverify").restrict()
 
 
 # R can be replaced only until a scheduler has asked for it. Fluxion asks without waiting for the job manager.
 @task("rverify-verify", after=["resource"], before=["job-manager", "sched-fluxion-resource"], needs=["resource"])
 def verify(context: Any) -> None:
-    _startup(context).verify()
+    with _logged("this rank was not verified"):
+        if context.get("rverify"):
+            context.get("rverify").verify()
 
 
 def setup(context: Any) -> None:
-    """modprobe refuses a name that it does not know, and Fluxion is optional."""
+    # modprobe refuses a name that it does not know, and Fluxion is optional.
     for ours in (restrict, verify):
         ours.before = list(filter(context.modprobe.has_task, ours.before))
         ours.after = list(filter(context.modprobe.has_task, ours.after))
+    with _logged(f"no other scheduler will stand in for {SCHEDULER}"):
+        if context.modprobe.has_task(SCHEDULER):
+            _add_fallback(context.modprobe.get_task(SCHEDULER))
+    with _logged("device cgroups are left to Flux's own mapper"):
+        if context.conf_get("exec.sdexec-constrain-resources") and not context.dry_run:
+            modules = os.path.join(LOAD, "modules")
+            context.setenv("FLUX_MODULE_PATH", f"{modules}:{context.getenv('FLUX_MODULE_PATH', '')}")
+
+
+def _add_fallback(scheduler: Any) -> None:
+    run_ours = scheduler.runtask
+
+    def run_ours_or_the_next(context: Any) -> None:
+        with _logged(f"{SCHEDULER} did not load, so Flux's own scheduler runs, without the GPU policy"):
+            run_ours(context)
+            return
+        scheduler.disabled = True
+        context.modprobe.load(scheduler.provides)
+
+    scheduler.runtask = run_ours_or_the_next

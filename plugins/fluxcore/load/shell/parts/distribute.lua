@@ -1,0 +1,85 @@
+-- Divide a node's GPUs among its tasks, so that as many tasks as possible get the GPUs nearest to their cores.
+
+local function distance(gpu, cores)
+    for ring, near in ipairs(gpu.rings) do
+        for _, core in ipairs(cores) do
+            if near[core] then return ring end
+        end
+    end
+    return #gpu.rings + 1
+end
+
+-- How many tasks may use each GPU. Slots that share a GPU have booked their sessions on it.
+local function seats_of(gpus, turns)
+    local seats, total = {}, 0
+    for _, gpu in ipairs(gpus) do total = total + (gpu.share.sessions or 1) end
+    for _, gpu in ipairs(gpus) do
+        seats[gpu] = turns > #gpus and math.ceil(turns * (gpu.share.sessions or 1) / total) or 1
+    end
+    return seats
+end
+
+-- `task_cores` has a list of core ids for each task. Each task gets `each` GPUs; if that is nil, all are given out.
+-- Returns a list of GPUs for each task.
+return function(gpus, task_cores, each)
+    local turns = each and math.min(each, #gpus) * #task_cores or math.max(#task_cores, #gpus)
+    local seats, tasks, users, farthest = seats_of(gpus, turns), {}, {}, 0
+    for _, gpu in ipairs(gpus) do users[gpu] = {} end
+    for at, cores in ipairs(task_cores) do
+        tasks[at] = { has = {}, count = 0, distance = {} }
+        for _, gpu in ipairs(gpus) do
+            tasks[at].distance[gpu] = distance(gpu, cores)
+            farthest = math.max(farthest, tasks[at].distance[gpu])
+        end
+    end
+
+    -- Give the task one more GPU within reach. If all are taken, one of their users may move to another as near.
+    local function seat(task, reach, tried)
+        local best
+        for _, gpu in ipairs(gpus) do
+            local is_open = not task.has[gpu] and task.distance[gpu] <= reach and #users[gpu] < seats[gpu]
+            if is_open and (not best or #users[gpu] < #users[best]) then best = gpu end
+        end
+        if best then
+            table.insert(users[best], task)
+            task.has[best] = true
+            return true
+        end
+        for _, gpu in ipairs(gpus) do
+            if not tried[gpu] and not task.has[gpu] and task.distance[gpu] <= reach then
+                tried[gpu] = true
+                for at, user in ipairs(users[gpu]) do
+                    if seat(user, user.distance[gpu], tried) then
+                        users[gpu][at], user.has[gpu], task.has[gpu] = task, nil, true
+                        return true
+                    end
+                end
+            end
+        end
+        return false
+    end
+
+    local function deal(most)
+        for reach = 1, farthest do
+            local tried = {} -- a GPU whose users could not move stays so until some task is seated
+            for _, task in ipairs(tasks) do
+                while turns > 0 and task.count < most and seat(task, reach, tried) do
+                    task.count, turns, tried = task.count + 1, turns - 1, {}
+                end
+            end
+        end
+    end
+
+    local even = math.floor(turns / #tasks)
+    deal(even)
+    if not each then deal(even + 1) end
+
+    local given = {}
+    for at, task in ipairs(tasks) do
+        given[at] = {}
+        for _, gpu in ipairs(gpus) do
+            if task.has[gpu] then table.insert(given[at], gpu) end
+        end
+    end
+    return given
+end
