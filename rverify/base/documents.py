@@ -33,13 +33,20 @@ class Document:
         text = self._text if isinstance(self._text, str) else typed_text(self._text, self.source)
         return find_line(text, key_path)
 
+    def with_data(self, data: Any) -> Document:
+        """The same file, for checking a part of its data."""
+        return Document(data, self.source, self._text)
+
     def error(self, message: str, key_path: Sequence[str | int] = ()) -> InputError:
         """An error that points at one value."""
         return InputError(message, self.source, self.line_of(key_path) if key_path else None)
 
 
 def load_document(path: FilePath) -> Document:
-    data, source = read_bytes(path), source_name(path)
+    return decode_document(read_bytes(path), source_name(path))
+
+
+def decode_document(data: bytes, source: str) -> Document:
     with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
         if (parsed := _parse_json(data, source)) is not None:
             return Document(parsed, source, data)

@@ -45,11 +45,15 @@ class Schema:
             raise document.error(
                 f"version {quoted(version)} is not supported; this rverify reads version 1", ["version"]
             )
-        data = self._tidied(document.data, self.root, document, ())
+        return self.read_part(document, document.data, ())
+
+    def read_part(self, document: Document, value: Any, within: _KeyPath) -> Any:
+        """One value of the document, which stands at the path `within`, tidied and valid."""
+        data = self._tidied(value, self.root, document, within)
         error: Any = next(iter(self._validator.iter_errors(data)), None)
         if error is None:
             return data
-        path = tuple(error.absolute_path)
+        path = (*within, *error.absolute_path)
         if error.validator == "additionalProperties":
             known = error.schema["properties"]
             key = next(key for key in error.instance if key not in known)

@@ -1,4 +1,4 @@
-"""Read a job list, or a Flux jobspec, from YAML or JSON."""
+"""Read a job list, from YAML, JSON or CSV, or a Flux jobspec."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from rverify.base.documents import Document, load_document
+from rverify.base.documents import Document, decode_document
+from rverify.base.entries import read_entries
 from rverify.base.errors import InputError
-from rverify.base.files import FilePath
+from rverify.base.files import FilePath, read_bytes, source_name, typed_text
 from rverify.base.keys import DURATION, FLAG, NAME, SIZE, key, list_of, mapping_of, record, whole
 from rverify.base.schema import Schema, keyed_error
 from rverify.base.text import quoted, suggestion
 from rverify.binding.nics import MaxHca
+from rverify.formats.dates import SUBMIT, DateError, Submit, seconds_from_start
+from rverify.formats.spreadsheet import read_table
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.policy import MAX_HCA
 from rverify.placement.model.request import Request
@@ -42,7 +45,7 @@ class ListedJob:
     max_hca_per_gpu: MaxHca | None = key(MAX_HCA)
     type: str | None = key(NAME)
     priority: int = key(whole(-1_000_000_000, 2**32 - 1).described("Higher goes first"), DEFAULT_PRIORITY)
-    submit: float = key(DURATION, 0)
+    submit: Submit = key(SUBMIT, 0)
     duration: float | None = key(DURATION)
     after: tuple[str, ...] = key(list_of(NAME), ())
     affinity: str | None = key(NAME)
@@ -70,7 +73,24 @@ class _BareList(Document):
 
 def load_jobs(path: FilePath) -> list[JobEntry]:
     """Read a job list or a jobspec, from standard input for `-`."""
-    return _read(load_document(path))
+    data, source = read_bytes(path), source_name(path)
+    try:
+        document = decode_document(data, source)
+    except InputError as error:
+        return _read(_as_table(data, source, error))
+    if isinstance(document.data, str):  # YAML takes most CSV for one long text
+        cause = "is not a job list: neither a list in YAML or JSON, nor CSV with a header such as name,gpus,duration"
+        document = _as_table(data, source, document.error(cause))
+    return _read(document)
+
+
+def _as_table(data: bytes, source: str, otherwise: InputError) -> Document:
+    table = read_table(typed_text(data, source), source, record(ListedJob).schema["properties"])
+    if table is None:
+        raise otherwise
+    if not table.data:
+        raise table.error("has a header, and no jobs under it")
+    return table
 
 
 def parse_jobs(data: Any, source: str = "the job list") -> list[JobEntry]:
@@ -90,20 +110,35 @@ def _read(document: Document) -> list[JobEntry]:
         document = _BareList(document, listed)
     elif {"mode", "nodes", "job_types", "queue", "execution"} & set(data):
         raise document.error("this is a policy or an R, where a job list was expected; are the arguments swapped?")
-    jobs = record(_JobList).parse(SCHEMA.read(document)).jobs
+    jobs = _listed_jobs(document)
     if sum(job.count for job in jobs) > MAX_JOBS:
         raise document.error(f"has more than the limit of {MAX_JOBS:,} jobs")
+    try:
+        submitted = seconds_from_start([job.submit for job in jobs])
+    except DateError as error:
+        raise keyed_error(document, error.message, ("jobs", error.at, "submit")) from None
     entries = []
     for at, job in enumerate(jobs):
         try:
-            entries.append(_entry(job, at))
+            entries.append(_entry(job, at, submitted[at]))
         except InputError as error:
             raise keyed_error(document, error.message, ("jobs", at)) from None
     _check_dependencies(entries, document)
     return entries
 
 
-def _entry(job: ListedJob, at: int) -> JobEntry:
+def _listed_jobs(document: Document) -> Sequence[ListedJob]:
+    items = document.data.get("jobs")
+    if not isinstance(items, list):
+        jobs: Sequence[ListedJob] = record(_JobList).parse(SCHEMA.read(document)).jobs
+        return jobs
+    if len(items) > MAX_JOBS:
+        raise document.error(f"has more than the limit of {MAX_JOBS:,} jobs")
+    SCHEMA.read(document.with_data({**document.data, "jobs": []}))
+    return list(read_entries(document, "jobs", items, ListedJob))
+
+
+def _entry(job: ListedJob, at: int, submitted: float) -> JobEntry:
     request = Request.of(
         nodes=job.nodes,
         cores=job.cores,
@@ -117,11 +152,13 @@ def _entry(job: ListedJob, at: int) -> JobEntry:
         max_hca_per_gpu=job.max_hca_per_gpu,
     )
     name = job.name or f"job{at + 1}"
-    template = Job("", request, name, job.priority, job.duration, job.affinity, job.affinity_required, job.submit)
+    template = Job("", request, name, job.priority, job.duration, job.affinity, job.affinity_required, submitted)
     return JobEntry(template, job.count, tuple(dict.fromkeys(job.after)))
 
 
 def _check_dependencies(entries: Sequence[JobEntry], document: Document) -> None:
+    if not any(entry.after for entry in entries):
+        return
     names = {entry.job.name: at for at, entry in enumerate(entries)}
     graph: TopologicalSorter[str] = TopologicalSorter()
     for at, entry in enumerate(entries):

@@ -1,0 +1,32 @@
+"""Read a long list of like records. Each distinct value of a key is validated and parsed once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+from rverify.base.documents import Document
+from rverify.base.keys import ValueKind, record
+from rverify.base.schema import Schema
+
+
+def read_entries(document: Document, under: str, items: Sequence[Any], record_type: Any) -> Iterator[Any]:
+    """A record for each item of the list at the key `under`. Its fields must all be made with a plain `key`."""
+    whole = record(record_type)
+    kinds: dict[str, ValueKind] = {each.name: each.metadata["kind"] for each in fields(record_type)}
+    schemas = {name: Schema(kind.schema, kind.formats) for name, kind in kinds.items()}
+    schema_of_whole = Schema(whole.schema, whole.formats)
+    known: dict[tuple[str, str], object] = {}
+    for at, item in enumerate(items):
+        if not isinstance(item, dict) or not item.keys() <= kinds.keys():  # a key to tidy, or to complain of
+            yield whole.parse(schema_of_whole.read_part(document, item, (under, at)))
+            continue
+        values = {}
+        for name, value in item.items():
+            if value is not None:
+                written = (name, repr(value))
+                if written not in known:
+                    known[written] = kinds[name].parse(schemas[name].read_part(document, value, (under, at, name)))
+                values[name] = known[written]
+        yield record_type(**values)
