@@ -8,7 +8,7 @@ demo: .venv/.installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: lint
-	scripts/system-packages.sh hwloc slurm
+	scripts/system-packages.sh hwloc cc slurm
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: .venv/.installed-dev

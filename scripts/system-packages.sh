@@ -1,5 +1,5 @@
 #!/bin/sh
-# Install those of venv, hwloc and slurm that are missing. Slurm is only for tests that need root, and they skip without it.
+# Install those of venv, hwloc, cc and slurm that are missing. Slurm is only for tests that need root, and they skip without it.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -12,6 +12,7 @@ for wanted; do
     case $wanted in
     venv) debian="$debian python3-venv" ;;
     hwloc) has hwloc-calc lstopo-no-graphics || { debian="$debian hwloc-nox" fedora="$fedora hwloc"; } ;;
+    cc) has cc || { debian="$debian gcc libc6-dev" fedora="$fedora gcc"; } ;;
     slurm)
         [ "$(id -u)" != 0 ] || has slurmctld slurmd srun munged ip ||
             debian="$debian slurmctld slurmd slurm-client munge iproute2"

@@ -1,6 +1,8 @@
 import os
+import shutil
 
 import pytest
+from driver_support import Box, build_nvml
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -18,3 +20,19 @@ def _outside_any_allocation():
                 patch.delenv(name)
         patch.delenv("RVERIFY_STATE_DIR", raising=False)
         yield
+
+
+@pytest.fixture(scope="session")
+def stand_in_nvml(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler to build the stand-in for NVML")
+    return build_nvml(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def box(tmp_path, monkeypatch, stand_in_nvml):
+    """Made-up hardware, which is the live machine of every command that the test starts."""
+    made_up = Box(tmp_path, stand_in_nvml)
+    for name, value in made_up.env.items():
+        monkeypatch.setenv(name, value)
+    return made_up

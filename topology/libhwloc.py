@@ -100,6 +100,12 @@ def restrict(xml: str, pus: IdSet, source: str, *, as_flux_does: bool = False) -
         raise InputError(str(error), source) from None
 
 
+def api_version() -> str:
+    """Raises if the library cannot be used."""
+    version = _library(os.environ.get(LIBRARY_VARIABLE)).hwloc_get_api_version()
+    return f"{version >> 16}.{version >> 8 & 255}"
+
+
 @cache
 def _library(path: str | None) -> ctypes.CDLL:
     problem = ""

@@ -86,6 +86,12 @@ class Gpu:
         """What stays the same when a GPU is renumbered."""
         return (self.pci or self.uuid or f"{self.vendor}:{self.index}", self.partition)
 
+    @property
+    def trouble(self) -> str | None:
+        """What is wrong with a lost or unhealthy GPU, as a sentence without its full stop."""
+        cause = self.problem or "the driver gave no cause"
+        return f"{self.describe()} is {self.state}: {cause}" if self.state in (LOST, UNHEALTHY) else None
+
     def describe(self) -> str:
         """`GPU 1 (Tesla V100, 0004:05:00.0)`."""
         partition = None if self.partition is None else f"partition {self.partition}"

@@ -12,7 +12,7 @@ from rverify.base.text import suggestion
 
 # Importing only the command that runs keeps `check` and `run` quick to start.
 _SECTIONS = {
-    "Verify": {"show": "show", "dump": "dump", "restrict": "restrict", "check": "check"},
+    "Verify": {"show": "show", "dump": "dump", "restrict": "restrict", "check": "check", "doctor": "doctor"},
     "Place and bind": {"place": "place", "env": "env", "run": "run"},
     "Operate": {
         **dict.fromkeys(("status", "why", "events"), "observe"),

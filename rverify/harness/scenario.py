@@ -116,13 +116,14 @@ def random_scenario(
     """A tree with a branch of exactly that depth. Cores and GPUs are drawn apart, so many pairs are far apart."""
     limit = rng.choice([1, 1, most_sessions])
     gpus = dict.fromkeys(topology.gpu_ids, limit)
-    return Scenario(_random_children(len(topology.cores), gpus, nodes, depth, rng), nodes, limit)
+    instances = IdSet(gpu.id for gpu in topology.gpus if gpu.is_mig)
+    return Scenario(_random_children(len(topology.cores), gpus, instances, nodes, depth, rng), nodes, limit)
 
 
 def _random_children(
-    cores: int, gpus: Mapping[int, int], nodes: int, depth: int, rng: random.Random
+    cores: int, gpus: Mapping[int, int], instances: IdSet, nodes: int, depth: int, rng: random.Random
 ) -> tuple[Wanted, ...]:
-    """`gpus` has each GPU's sessions."""
+    """`gpus` has each GPU's sessions. Those in `instances` are MIG instances, which a job can use only alone."""
     free_cores, free, children = list(range(cores)), dict(gpus), list[Wanted]()
     for levels in [depth, rng.randint(1, depth)][: rng.choice([1, 1, 2])] if depth else ():
         if not free_cores:
@@ -133,12 +134,14 @@ def _random_children(
         shares = max(gpus.values(), default=1) > 1 and rng.random() < 0.5
         usable = [gpu for gpu, left in free.items() if left and (shares or left == gpus[gpu])]
         own_gpus = rng.sample(usable, rng.randint(min(len(usable), int(rng.random() < 0.95)), len(usable)))
+        if own_gpus:
+            own_gpus = own_gpus[:1] if own_gpus[0] in instances else [gpu for gpu in own_gpus if gpu not in instances]
         sessions = rng.randint(1, min(free[gpu] for gpu in own_gpus)) if shares and own_gpus else None
         given = {gpu: sessions or gpus[gpu] for gpu in own_gpus}
         free = {gpu: left - given.get(gpu, 0) for gpu, left in free.items()}
         free_cores = [core for core in free_cores if core not in set(own_cores)]
         own_nodes = rng.randint(1, nodes)
-        inner = _random_children(count, given, own_nodes, levels - 1, rng)
+        inner = _random_children(count, given, instances, own_nodes, levels - 1, rng)
         children.append(
             Wanted(count, len(own_gpus), own_nodes, sessions, IdSet(own_cores), IdSet(own_gpus), None, inner)
         )

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rverify.rspec.idset import IdSet
+from rverify.topology.drivers.states import FAULT_CODES
 from rverify.topology.model import LOST, UNHEALTHY, Gpu, Topology
 from rverify.verify.findings import ERROR, Fault
 
-CODES = {LOST: "gpu-lost", UNHEALTHY: "gpu-unhealthy"}
 _CURES = {
     LOST: "Look in the kernel's log (dmesg), and reboot. If it stays away, check the card's power and seating.",
     UNHEALTHY: "Once no job uses it, reset it or reboot. If the errors return, replace it.",
@@ -19,16 +19,12 @@ def health_faults(gpus: Iterable[Gpu]) -> Iterator[Fault]:
     """One for each card and problem."""
     alike: dict[tuple[str, str, str | None], list[Gpu]] = {}
     for gpu in gpus:
-        if gpu.state in CODES:
+        if gpu.state in FAULT_CODES:
             alike.setdefault((gpu.identity[0], gpu.state, gpu.problem), []).append(gpu)
     for first, *others in alike.values():
         rest = f"\nSo are GPUs {IdSet(gpu.id for gpu in others)} of the same card." if others else ""
-        detail = f"{health_finding(first)}.{rest}\n{_CURES[first.state]}"
-        yield Fault(CODES[first.state], ERROR, IdSet(gpu.id for gpu in (first, *others)), detail)
-
-
-def health_finding(gpu: Gpu) -> str:
-    return f"{gpu.describe()} is {gpu.state}: {gpu.problem or 'the driver gave no cause'}"
+        detail = f"{first.trouble}.{rest}\n{_CURES[first.state]}"
+        yield Fault(FAULT_CODES[first.state], ERROR, IdSet(gpu.id for gpu in (first, *others)), detail)
 
 
 def gone_since(recorded: Topology, node: Topology) -> list[Gpu]:

@@ -10,6 +10,8 @@ from rverify.binding.devices import device_files
 from rverify.binding.environment import Environment, Share
 from rverify.binding.masks import read_masks
 from rverify.binding.nics import NicChooser
+from rverify.binding.nvidia import MEMORY_LIMIT, THREAD_LIMIT
+from rverify.binding.runtimes import MASK_VARIABLES
 
 
 @pytest.mark.parametrize("name", ["two-socket", "mixed-vendor", "partitions"])
@@ -83,3 +85,25 @@ def test_a_nested_view_still_hides_the_vendors_that_it_has_no_gpu_of():
 def test_a_nested_view_counts_all_that_its_device_cgroup_opens():
     view = parse_topology(restrict_xml(xml("two-socket").read_text(), "0", "3"))
     assert job_environment(view, [3], accessible=[1, 3]).set["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+@pytest.mark.parametrize("name", ["two-socket", "partitions"])
+def test_no_other_vendors_mask_is_left_beside_ours(name):
+    env = job_environment(node(name), [1]).apply(dict.fromkeys(MASK_VARIABLES, "0"))
+    assert [env[variable] for variable in MASK_VARIABLES if variable in env] == ["1"]
+
+
+@pytest.mark.parametrize(("inherited", "result"), [("10", "10"), ("12.5", "12.5"), ("80", "25"), ("x", "25")])
+def test_an_inherited_thread_cap_is_never_raised(inherited, result):
+    change = job_environment(node("unequal"), [2], shares={2: Share(1, 4)})
+    assert change.apply({THREAD_LIMIT: inherited})[THREAD_LIMIT] == result
+
+
+@pytest.mark.parametrize(("booked", "result"), [(None, "0=4096M"), (6 << 30, "0=4096M"), (1 << 30, "0=1024M")])
+def test_an_inherited_memory_cap_follows_its_gpu(booked, result):
+    change = job_environment(node("unequal"), [2], shares={2: Share(1, 4, booked)})
+    assert change.apply({"CUDA_VISIBLE_DEVICES": "1,2", MEMORY_LIMIT: "0=2G,1=4G"})[MEMORY_LIMIT] == result
+
+
+def test_a_session_alone_caps_no_threads():
+    assert THREAD_LIMIT not in job_environment(node("unequal"), [2], shares={2: Share(1, 18, caps_threads=False)}).set

@@ -104,7 +104,9 @@ def _optional(name: str, *arguments: object, **options: object) -> Any:
     except pynvml.NVMLError as error:
         if error.value in _BROKEN:
             raise
-        return None
+    except pynvml.NVMLLibraryMismatchError:
+        pass  # the driver is older than this call
+    return None
 
 
 def _address(info: Any) -> str:

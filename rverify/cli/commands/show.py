@@ -13,7 +13,6 @@ from rverify.cli.options.inputs import topology_or_live
 from rverify.cli.render.terminal import echo_json, table, warn
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import HIDDEN, Gpu, Topology
-from rverify.verify.health import CODES, health_finding
 
 _PLAIN_KEYS = ("id", "index", "vendor", "resource", "model", "memory", "pci", "partition", "uuid", "inferred")
 
@@ -77,7 +76,7 @@ def _text(topology: Topology) -> str:
         lines += ["", table(("GPU", "VENDOR", "MODEL", "MEMORY", "PCI", "LOCAL CORES", "CLOSEST NICS", "PEERS"), rows)]
     if any(gpu.inferred for gpu in topology.gpus):
         lines += ["", "* numbered by PCI order, because neither a driver nor hwloc gave its node-wide number"]
-    lines += [printable(health_finding(gpu)) for gpu in topology.gpus if gpu.state in CODES]
+    lines += [printable(gpu.trouble) for gpu in topology.gpus if gpu.trouble]
     if hidden := IdSet(gpu.id for gpu in topology.gpus if gpu.state == HIDDEN):
         lines += [f"The driver does not show {named_ids('GPU', hidden)} to this process, as under a device cgroup."]
     if not topology.has_io:

@@ -1,0 +1,78 @@
+"""`rverify doctor`."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from rverify.base.errors import UnavailableError
+from rverify.base.text import printable
+from rverify.cli.options.common import PATH, json_option
+from rverify.cli.render.terminal import finish_with_report, table
+from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
+from rverify.local.health import look_from_outside
+from rverify.plugins.enclosing import usable_part, why_withheld
+from rverify.rspec.idset import IdSet
+from rverify.topology import libhwloc
+from rverify.topology.drivers.asking import ask_drivers
+from rverify.topology.live import joined_topology
+from rverify.topology.model import Topology
+from rverify.topology.reader import load_topology
+from rverify.verify.diagnosis import Checked, check_drivers, check_gpus, check_nics
+from rverify.verify.findings import ERROR, WARNING, Fault, Finding, Report
+
+
+@click.command("doctor")
+@click.option("--recorded", type=PATH, metavar="XML", help="An earlier dump of this node, to name a card that is gone.")
+@click.option("--nic", "named_nics", multiple=True, metavar="NAME", help="The policy's nics, if it names any.")
+@click.option("--state-dir", type=PATH, envvar=STATE_DIR_VARIABLE, metavar="DIR", help="Where `run` keeps its ledger.")
+@click.option("--hardware-only", is_flag=True, help="Leave out Flux and Slurm.")
+@json_option
+def doctor_command(
+    recorded: str | None, named_nics: tuple[str, ...], state_dir: str | None, hardware_only: bool, as_json: bool
+) -> None:
+    """Check this node's GPUs and NICs, and the installation.
+
+    It changes nothing. To try the plugins, it starts a Flux instance of its own and ends it. Exits 1 on an error.
+
+    \b
+    Examples:
+      rverify doctor
+      rverify doctor --hardware-only --recorded "/etc/rverify/$(hostname -s).xml" --json
+    """
+    records = {recorded: load_topology(recorded)} if recorded else {}
+    ledger = Path(state_dir) if state_dir else default_state_dir(os.environ)
+    checks = list(_hardware(records, ledger, named_nics or None))
+    if not hardware_only:
+        from rverify.plugins.installation import check_flux, check_slurm
+
+        checks += [check_flux(os.environ), check_slurm(os.environ)]
+    if not as_json:
+        print(table(("CHECKED", "FOUND"), ((each.subject, printable(each.summary)) for each in checks)) + "\n")
+    host = socket.gethostname().partition(".")[0]
+    faults = (fault for each in checks for fault in each.faults)
+    findings = (Finding(fault.code, fault.severity, IdSet(), fault.ids, f"{host}: {fault.detail}") for fault in faults)
+    finish_with_report(Report().with_findings(*findings), as_json)
+
+
+def _hardware(records: dict[str, Topology], ledger: Path, named_nics: Sequence[str] | None) -> Iterator[Checked]:
+    answers, node = ask_drivers(), None
+    try:
+        node = joined_topology(answers, whole_node=True)
+        yield Checked("libhwloc", f"version {libhwloc.api_version()} of its interface")
+    except UnavailableError as error:
+        yield Checked("libhwloc", "does not work", [Fault("libhwloc-failed", ERROR, IdSet(), f"{error}.")])
+    yield from check_drivers(node, answers)
+    if node is None:
+        return
+    outside = look_from_outside(ledger, node, answers)
+    yield check_gpus(node, {**outside.records, **records}, outside.accounts)
+    yield check_nics(node, named_nics)
+    usable = usable_part(node, os.environ)
+    if why := why_withheld(node, usable, os.environ):
+        faults = [] if usable.gpus else [Fault("env-mismatch", WARNING, node.gpu_ids, f"{why}\nUnset it to use a GPU.")]
+        yield Checked("Environment", why, faults)

@@ -1,0 +1,84 @@
+import os
+import shutil
+
+import pytest
+from driver_support import GPU_IS_LOST, G, NvidiaCard, pci, uuid
+from support import codes, r_dict, reported, rverify, write
+
+
+def doctor(*flags, status=0, **options):
+    return reported("doctor", "--hardware-only", *flags, status=status, **options)
+
+
+def test_a_sound_node_has_no_finding(box):
+    box.nvidia(2, gpu0={"used": 5 << 20})
+    assert doctor()["findings"] == []
+    assert "version 570.0" in rverify("doctor", "--hardware-only").stdout
+
+
+def test_each_fault_is_named(box):
+    outsider = {"used": 3 * G, "processes": [(os.getpid(), 3 * G)]}
+    box.nvidia(4, gpu0={"error": GPU_IS_LOST}, gpu1={"ecc": 1}, gpu2=outsider)
+    report = doctor(status=1)
+    assert codes(report) == {"gpu-lost": "0", "gpu-unhealthy": "1"}
+    assert codes(report, "warning") == {"gpu-foreign-use": "2"}
+    assert str(os.getpid()) in report["findings"][-1]["message"]
+
+
+def test_a_gpu_behind_a_cgroup_is_no_error(box):
+    box.hwloc_sees(2)
+    box.nvml_says(NvidiaCard(1))
+    assert codes(doctor(), "warning") == {"gpu-hidden": "0"}
+
+
+def test_drivers_that_fail_or_are_absent(box):
+    box.hwloc_sees(2)
+    assert "driver-absent" in codes(doctor(), "warning")
+    box.nvml_says("hang")
+    assert "driver-failed" in codes(doctor(status=1, env={"RVERIFY_DRIVER_TIMEOUT": "2"}))
+
+
+def test_a_missing_libhwloc_is_a_finding(box):
+    box.nvidia(1)
+    assert "libhwloc-failed" in codes(doctor(status=1, env={"RVERIFY_LIBHWLOC": "/nonexistent.so"}))
+
+
+def test_a_card_that_is_gone_is_named_from_any_record(box, tmp_path):
+    box.nvidia(3)
+    rverify("run", "--", "true")
+    before = write(tmp_path / "before.xml", rverify("dump").stdout)
+    view = write(tmp_path / "view.xml", rverify("restrict", "--cores", 0, "--gpus", "0-1").stdout)
+    hwloc = box.folder / "hwloc.xml"
+    hwloc.write_text(hwloc.read_text().replace("10de", "ffff", 1))
+    box.nvml_says(NvidiaCard(1), NvidiaCard(2))
+    r = write(tmp_path / "R", r_dict(("0", "0", "0-1")))
+    for report in (
+        doctor(status=1),
+        doctor("--recorded", before, "--state-dir", tmp_path / "none", status=1),
+        reported("check", r, "--recorded", before, status=1),
+        reported(
+            "check", r, "--topology", write(tmp_path / "now.xml", rverify("dump").stdout), "--seen", view, status=1
+        ),
+    ):
+        assert report["findings"][0]["ids"] == "0"
+        assert f"{pci(0)} ({uuid(0)})" in report["findings"][0]["message"]
+
+
+def test_slurms_hooks(box, tmp_path):
+    box.nvidia(1)
+    env = {"SLURM_CONF": str(write(tmp_path / "slurm.conf", "NodeName=n Gres=gpu:1\n")), "PATH": "/nonexistent"}
+    assert "slurm-hooks-missing" in codes(reported("doctor", env=env), "warning")
+    rverify("slurm", "install", tmp_path, "--state-dir", tmp_path / "tables", "--log", tmp_path / "log")
+    assert reported("doctor", env=env)["findings"] == []
+    (tmp_path / "rverify/prolog").unlink()
+    assert "slurm-hooks-broken" in codes(reported("doctor", env=env, status=1))
+
+
+@pytest.mark.skipif(not shutil.which("flux"), reason="there is no flux on PATH")
+def test_flux_is_really_started(box, tmp_path):
+    box.nvidia(1)
+    assert "starts with the plugins" in rverify("doctor").stdout
+    # A site's start-up task that cannot live beside ours.
+    (tmp_path / "rc1.d").mkdir()
+    write(tmp_path / "rc1.d/site.py", "import os\nassert 'RVERIFY_PYTHON' not in os.environ\n")
+    assert "flux-plugins-fail" in codes(reported("doctor", env={"FLUX_MODPROBE_PATH_APPEND": str(tmp_path)}, status=1))
