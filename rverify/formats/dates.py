@@ -18,6 +18,7 @@ _DATE_AND_TIME = re.compile(
     r"(?P<date>.*?)(?:(?:,? |T)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
     r" ?(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?)?"
 )
+_DAY_NUMBER = re.compile(r"[3-6]\d{4}(?:\.\d+)?")
 _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
 _DAY_FIRST, _MONTH_FIRST = ("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y")
 _ADVICE = "write it as 2026-03-01 08:00:00"
@@ -56,6 +57,11 @@ def parse_submit(value: object) -> Submit:
 
 
 SUBMIT = keys.parsed("submit", parse_submit, "Seconds, a time such as 10m, or a date and time")
+
+
+def are_day_numbers(cells: Sequence[str]) -> bool:
+    """Whether these are the numbers that a spreadsheet keeps for dates of this century, such as 46082.3333."""
+    return all(_DAY_NUMBER.fullmatch(cell) for cell in cells) and any(len(cell) > len("46082.333") for cell in cells)
 
 
 def seconds_from_start(times: Sequence[Submit]) -> list[float]:

@@ -15,7 +15,7 @@ from rverify.base.keys import DURATION, FLAG, NAME, SIZE, key, list_of, mapping_
 from rverify.base.schema import Schema, keyed_error
 from rverify.base.text import quoted, suggestion
 from rverify.binding.nics import MaxHca
-from rverify.formats.dates import SUBMIT, DateError, Submit, seconds_from_start
+from rverify.formats.dates import SUBMIT, DateError, Submit, are_day_numbers, seconds_from_start
 from rverify.formats.spreadsheet import read_table
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.policy import MAX_HCA
@@ -90,6 +90,8 @@ def _as_table(data: bytes, source: str, otherwise: InputError) -> Document:
         raise otherwise
     if not table.data:
         raise table.error("has a header, and no jobs under it")
+    if are_day_numbers([row["submit"] for row in table.data if "submit" in row]):
+        raise table.error("submit holds a spreadsheet's day numbers; format the column as dates, or add the unit s")
     return table
 
 

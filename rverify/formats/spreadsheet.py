@@ -6,6 +6,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from rverify.base.text import plural, quoted, suggestion
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 30
 _YAML_OR_JSON = re.compile(r"^\W*\w+\W?: |^[-\[{]")
+_FOR_PEOPLE = re.compile(r"#.*|(?:note|comment|remark|description)s?", re.I | re.S)
+_TOTAL = re.compile(r"(?:grand )?(?:total|sum)s?:?", re.I)
+_EXPONENT = re.compile(r"\d(?:[.,]\d{1,20})?[eE][-+]?\d\d?")
 _NO_VALUE = frozenset({"", "-", "n/a", "null", "none", "nan", "na"})
 _GROUPED = re.compile(r"[1-9]\d{0,2}([ ',.\u2019\xa0\u202f])\d{3}(\1\d{3})*")
 _DECIMAL_COMMA = re.compile(r"\d*,\d+\s*[A-Za-z%]*")
@@ -53,9 +57,12 @@ def read_table(text: str, source: str, keys: Mapping[str, JsonSchema]) -> Table 
         return None
     header, delimiter = found
     columns = _columns(header, source, keys)
+    rows = [row for row in _rows(text, source, delimiter, strict=True) if row.line > header.line]
+    if len(rows) > 1 and _TOTAL.fullmatch(next(filter(None, rows[-1].cells))):
+        raise InputError("the last row looks like a total; delete it, or give it another name", source, rows[-1].line)
     records, lines = [], []
-    for row in _rows(text, source, delimiter, strict=True):
-        if row.line > header.line and row.cells != header.cells:
+    for row in rows:
+        if row.cells != header.cells and any(cell.strip("-=") for cell in row.cells):
             try:
                 records.append(_record(row.cells, columns, delimiter))
             except InputError as error:
@@ -70,7 +77,7 @@ def _rows(text: str, source: str, delimiter: str, *, strict: bool) -> Iterator[_
     try:
         for cells in reader:
             stripped = [cell.strip() for cell in cells]
-            is_comment = bool(cells) and stripped[0].startswith("#") and not any(stripped[1:])
+            is_comment = bool(cells) and stripped[0].startswith(("#", "```")) and not any(stripped[1:])
             if any(stripped) and not is_comment:
                 yield _Row(line, stripped)
             line = reader.line_num + 1
@@ -94,10 +101,10 @@ def _find_header(text: str, source: str, keys: Collection[str]) -> tuple[_Row, s
 
 
 def _columns(header: _Row, source: str, keys: Mapping[str, JsonSchema]) -> dict[int, _Column | None]:
-    """By position. A column whose heading starts with # is for people, and is None."""
+    """By position. A column of notes, or one whose heading starts with #, is None."""
     columns: dict[int, _Column | None] = {}
     for at, heading in enumerate(header.cells):
-        if heading.startswith("#"):
+        if _FOR_PEOPLE.fullmatch(heading):
             columns[at] = None
         elif heading:
             name, member = _key_of(heading), heading.partition(".")[2].strip() or None
@@ -146,6 +153,8 @@ def _pairs(cell: str) -> dict[str, str]:
 
 def _number(cell: str, delimiter: str) -> str:
     """Without thousands separators, and with a decimal point. Only where commas part the cells is the locale known."""
+    if _EXPONENT.fullmatch(cell):
+        return f"{Decimal(cell.replace(',', '.')):f}"
     if grouped := _GROUPED.fullmatch(cell):
         mark = grouped[1]
         if mark in ",." and not grouped[2] and delimiter != ",":

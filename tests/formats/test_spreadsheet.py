@@ -20,7 +20,7 @@ def submitted(*times):
         "\ufeffsep=;\r\nName;Count;GPUs;Duration;Submit;Resources.scratch;Exclusive;;\r\n"
         "a, b;;2,0;1,5h;2026-03-01 08:00;1,5G;TRUE;;\r\n;;;;;\r\n007;1 200;-;N/A;01.03.2026 08:01;;0\r\n",
         "Jobs: week 9\n\n\tname\t# notes\tcount\tgpus\tduration\tsubmit\tresources.scratch\texclusive\n"
-        '\ta, b\t"two\nlines"\t\t2\t90m\t0\t1.5G\t1\n# a comment\n\t007\t\t1200\t\t\t60\n',
+        '\ta, b\t"two\nlines"\t\t2\t90m\t0\t1.5G\t1\n# a comment\n\t007\t\t1.2E+03\t\t\t60\n\t-\t-\n```\n',
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -45,6 +45,8 @@ def test_a_spreadsheet_gives_what_the_list_gives(tmp_path, text, encoding):
         ('name,gpus\n"a,1\nb,2\n', "jobs.csv:2: .*quote"),
         ("name;duration\na;1.200\n", "could mean 1200 or 1.2"),
         ("name,gpus\n", "no jobs"),
+        ("name,gpus\na,1\nb,2\nTotal,3\n", "jobs.csv:4: .*a total"),
+        ("name,submit\na,46082.3333333\nb,46083\n", "day numbers"),
         ("a,1\nb,2\n", "CSV with a header"),
         ("- after: [a, name, b\n- {", "bad YAML"),
         ("name,submit\na,2026-03-01\nb,10m\n", "jobs.csv:3: .*other jobs have dates"),
