@@ -19,11 +19,14 @@ from benchmarks.measure import (
     peak_megabytes,
     print_goals,
 )
-from rverify import FluxInstance, Policy, load_topology
-from rverify.placement.allocate.pool import Pool, nodes_of
+from rverify import FluxInstance, load_topology
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.model.job import Job
+from rverify.placement.model.node import nodes_of
 from rverify.placement.model.request import Request
-from rverify.placement.schedule.queue import Job
-from rverify.placement.schedule.scheduler import Scheduler
+from rverify.placement.schedule.commands import Finish, Schedule, Submit
+from rverify.placement.schedule.engine import Engine
+from rverify.placement.schedule.snapshot import Snapshot
 
 _REPEATS = 200
 _JOB = Request.of(cores=8, gpus=1)
@@ -74,23 +77,24 @@ def _cycles(pool: Pool) -> Callable[[], None]:
 
 def _passes(pending: int) -> Callable[[], None]:
     """Each pass follows the end of a job, and starts what then fits. New jobs keep the queue at its length."""
-    scheduler, rng = Scheduler(nodes_of(load_topology(NODE), 100), Policy()), random.Random(1)
+    engine, rng = Engine(Snapshot(nodes_of(load_topology(NODE), 100))), random.Random(1)
     ids = map(str, itertools.count())
 
     def refill() -> None:
-        while len(scheduler.waiting) < pending:
-            scheduler.submit(Job(next(ids), rng.choice(_SHAPES), duration=rng.choice([60, 600, 3600])), 0)
+        while len(engine.waiting) < pending:
+            engine.apply(Submit(Job(next(ids), rng.choice(_SHAPES), duration=rng.choice([60, 600, 3600]))), 0)
 
     def work() -> None:
         for _ in range(_REPEATS):
-            first = next(scheduler.ending())
-            scheduler.finish(first.id, first.end or 0)
-            scheduler.schedule(first.end or 0)
+            first = engine.next_to_end()
+            assert first is not None
+            engine.apply(Finish(first.id), first.end or 0)
+            engine.apply(Schedule(), first.end or 0)
             refill()
 
     for _ in range(3):
         refill()
-        scheduler.schedule(0)
+        engine.apply(Schedule(), 0)
     return work
 
 

@@ -17,10 +17,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from rverify.base.errors import InputError
 from rverify.base.files import FilePath
+from rverify.base.records import from_json
 from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
 from rverify.local.service import LocalService
 from rverify.placement.model.policy import parse_ids
+from rverify.placement.report.overview import Figures, Overview, figures_of, overview_of
+from rverify.placement.report.records import Status
 from rverify.plugins.fluxcore.client.service import FluxService
 from rverify.topology.model import Topology
 
@@ -28,9 +32,9 @@ Reply = dict[str, Any]
 
 
 class _Service(Protocol):
-    def ask(self, question: str, arguments: Mapping[str, Any]) -> Reply: ...
-    def command(self, name: str, arguments: Mapping[str, Any]) -> Reply: ...
-    def move(self, arguments: Mapping[str, Any]) -> Reply: ...
+    def ask(self, question: str, arguments: Reply) -> Reply: ...
+    def command(self, name: str, arguments: Reply) -> Reply: ...
+    def move(self, arguments: Reply) -> Reply: ...
     def events(self, follow: bool) -> Iterator[Reply]: ...
 
 
@@ -43,6 +47,18 @@ class Control:
     def status(self, hosts: str | None = None, *, max_jobs: int | None = None) -> Reply:
         """Nodes, GPUs, running jobs, and up to `max_jobs` waiting ones in their real order."""
         return self._service.ask("status", {"hosts": hosts, "max_jobs": max_jobs})
+
+    def _overview(self, hosts: str | None, most: int | None) -> Overview:
+        try:
+            return from_json(Overview, self._service.ask("overview", {"hosts": hosts, "max_jobs": most}))
+        except InputError:  # a Flux that was started before an upgrade knows only `status`
+            return overview_of(from_json(Status, self.status(hosts, max_jobs=most)), most)
+
+    def _figures(self, hosts: str | None) -> Figures:
+        try:
+            return from_json(Figures, self._service.ask("figures", {"hosts": hosts}))
+        except InputError:
+            return figures_of(from_json(Status, self.status(hosts)))
 
     def why(self, job: str | int) -> Reply:
         return self._service.ask("why", {"job": str(job)})

@@ -35,9 +35,9 @@ def test_state_directory(tmp_path):
     state = shutil.copytree(V1 / "state", tmp_path / "state")
     for path in (state, *state.iterdir()):
         path.chmod(0o700)
-    scheduler = Ledger(state).snapshot().scheduler
-    assert [(job.name, job.grants[0].need.gpu_memory) for job in scheduler.running.values()] == [("first", 1 << 30)]
-    assert [(job.name, scheduler.withheld(job)) for job in scheduler.waiting.values()] == [("second", "held")]
+    engine = Ledger(state).snapshot().engine
+    assert [(job.name, job.grants[0].need.gpu_memory) for job in engine.running.values()] == [("first", 1 << 30)]
+    assert [(job.name, engine.withheld(job)) for job in engine.waiting.values()] == [("second", "held")]
     gpus = reported("status", "--state-dir", state)["gpus"]
     assert [(gpu["max_sessions"], gpu["reason"]) for gpu in gpus] == [(2, None), (5, "fan")]
     assert next(rverify.connect(state_dir=state).events())["name"] == "first"

@@ -13,13 +13,22 @@ import flux.kvs
 from rverify.topology.model import Topology
 
 CONTROLS = "rverify.controls"
-HOMES = "rverify.affinity"
+AFFINITY = "rverify.affinity"
 INHERITED = "rverify.inherited"  # the parent's policy, and what it gave each rank
 
 
 def node_key(rank: int) -> str:
     """Holds the digest of a rank's kind of node."""
     return f"rverify.nodes.{rank}"
+
+
+def uuids_key(rank: int) -> str:
+    """Holds what tells a rank's GPUs from those of other nodes of its kind."""
+    return f"rverify.uuids.{rank}"
+
+
+def read_uuids(value: Any) -> dict[int, str]:
+    return {int(id_): uuid for id_, uuid in value["gpus"].items()} if value else {}
 
 
 def kind_key(digest: str) -> str:
@@ -30,7 +39,11 @@ def publish_topology(handle: Any, rank: int, topology: Topology) -> None:
     """Only the first node of each kind sends its topology."""
     digest = hashlib.sha256(repr(topology.node_type).encode()).hexdigest()[:32]
     known = rank > 0 and flux.kvs.exists(handle, kind_key(digest))
-    put(handle, {node_key(rank): digest, **({} if known else {kind_key(digest): topology.to_dict()})})
+    uuids = {"version": 1, "gpus": {gpu.id: gpu.uuid for gpu in topology.gpus if gpu.uuid}}
+    put(
+        handle,
+        {node_key(rank): digest, uuids_key(rank): uuids, **({} if known else {kind_key(digest): topology.to_dict()})},
+    )
 
 
 def get(handle: Any, key: str) -> Any:
@@ -41,7 +54,7 @@ def get(handle: Any, key: str) -> Any:
 
 
 def get_many(handle: Any, keys: Iterable[str]) -> Iterator[Any]:
-    """Short values, with all of the lookups in flight at once."""
+    """With all of the lookups in flight at once."""
     for lookup in [handle.rpc("kvs.lookup", {"key": key, "namespace": "primary", "flags": 0}) for key in keys]:
         try:
             yield json.loads(base64.b64decode(lookup.get()["val"]["data"]))

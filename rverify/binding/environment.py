@@ -16,18 +16,10 @@ from rverify.binding import fabrics, mps, runtimes
 
 if TYPE_CHECKING:
     from rverify.binding.rules import VendorRules
+    from rverify.rspec.scheduling import GpuShare
     from rverify.topology.model import Gpu, Topology
 
 _MIB = 1 << 20
-
-
-class Share(NamedTuple):
-    """A job's part of one shared GPU: `sessions` out of `max_sessions`, and its bytes of memory if it named any."""
-
-    sessions: int
-    max_sessions: int
-    memory: int | None = None
-    caps_threads: bool = True  # the cap holds even while the job is alone on the GPU
 
 
 class Environment(NamedTuple):
@@ -61,7 +53,7 @@ def job_environment(
     nics: Iterable[str] = (),
     *,
     accessible: Container[int] | None = None,
-    shares: Mapping[int, Share] | None = None,
+    shares: Mapping[int, GpuShare] | None = None,
     selectors: Mapping[int, str] | None = None,
 ) -> Environment:
     """Select `gpus` (node-wide ids) and `nics`, and hide the node's other GPUs, whatever their vendor.
@@ -112,12 +104,12 @@ def _require_all(wanted: frozenset[int], chosen: Mapping[str, Mapping[int, Gpu]]
     raise InputError(f"{topology.host or 'the node'} has no GPU {first}: {present}")
 
 
-def _limits(vendor: VendorRules, gpus: Iterable[Gpu], shares: Mapping[int, Share]) -> dict[str, str]:
+def _limits(vendor: VendorRules, gpus: Iterable[Gpu], shares: Mapping[int, GpuShare]) -> dict[str, str]:
     held = {position: shares[gpu.id] for position, gpu in enumerate(gpus) if gpu.id in shares}
     variables = {}
     # There is one percentage for all of a process's devices, so the smallest share decides.
     capped = (share for share in held.values() if share.caps_threads)
-    percent = min((-(-100 * share.sessions // share.max_sessions) for share in capped), default=100)
+    percent = min((-(-100 * (share.sessions or 1) // (share.max_sessions or 1)) for share in capped), default=100)
     if vendor.compute_limit and percent < 100:
         variables[vendor.compute_limit] = str(percent)
     caps = [f"{position}={-(-share.memory // _MIB)}M" for position, share in held.items() if share.memory]

@@ -17,10 +17,10 @@ from rverify.base.text import quoted, suggestion
 from rverify.binding.nics import MaxHca
 from rverify.formats.dates import SUBMIT, DateError, Submit, are_day_numbers, seconds_from_start
 from rverify.formats.spreadsheet import read_table
+from rverify.placement.model.job import DEFAULT_PRIORITY, Job
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.policy import MAX_HCA
 from rverify.placement.model.request import Request
-from rverify.placement.schedule.queue import DEFAULT_PRIORITY, Job
 from rverify.placement.simulate.simulator import JobEntry
 from rverify.rspec.jobspec import is_jobspec
 

@@ -10,13 +10,15 @@ from rverify.base.errors import InputError
 from rverify.binding.environment import job_environment
 from rverify.harness.observed import Observed, OnNode
 from rverify.harness.scenario import Scenario, Wanted
-from rverify.placement.allocate.nodes import Inherited, Node
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.allocate.reasons import why_not_now
+from rverify.placement.model.node import Inherited, Node, Offer
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import ANY, Grant, Request
+from rverify.placement.model.roster import Roster
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding
+from rverify.rspec.scheduling import GpuShare
 from rverify.topology.model import Topology
 from rverify.topology.reader import parse_topology
 from rverify.topology.restrict import restrict_xml, stock_restrict_xml
@@ -44,7 +46,10 @@ class ModelBackend:
 
     def _run(self, siblings: Sequence[Wanted], brokers: Sequence[_Broker], policy: Policy, path: str) -> list[Observed]:
         pool = Pool(
-            (Node(rank, f"node{rank}", b.offered, inherited=b.inherited) for rank, b in enumerate(brokers)), policy
+            Roster(
+                Node(rank, f"node{rank}", b.offered, Offer(inherited=b.inherited)) for rank, b in enumerate(brokers)
+            ),
+            policy,
         )
         observed = []
         for at, wanted in enumerate(siblings):
@@ -64,8 +69,8 @@ class ModelBackend:
             offered = replace(
                 view, gpus=tuple(replace(self.node.gpu(gpu), cores=IdSet(), core_rings=()) for gpu in grant.gpus)
             )
-        slots = (slot for slot in pool.state(grant.rank).kind.slots if slot.gpu.id in grant.gpus)
-        shares = tuple((slot.gpu.id, grant.need.sessions or slot.limit, slot.device_limit, 0) for slot in slots)
+        held = (each for each in pool.state(grant.rank).kind.gpus if each.gpu.id in grant.gpus)
+        shares = tuple(GpuShare(each.gpu.id, grant.need.sessions or each.limit, each.device_limit) for each in held)
         return _Broker(xml, view, offered, Inherited(shares))
 
     def _on_node(self, grant: Grant, parent: _Broker, own: _Broker) -> OnNode:

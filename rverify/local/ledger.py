@@ -13,26 +13,33 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rverify.base.errors import InputError
 from rverify.base.files import write_atomic
+from rverify.formats.events import event_of
+from rverify.formats.stored_controls import read_controls, write_controls, write_version_1
 from rverify.local.directory import create_private, require_protected, trusted_owner, user_name
 from rverify.local.event_log import EventLog, LogPosition
 from rverify.local.leases import Leases, boot_id
-from rverify.placement.allocate.pool import nodes_of
+from rverify.local.stored_jobs import read_job, write_job
+from rverify.placement.allocate.kinds import Kind
 from rverify.placement.model.controls import Controls
+from rverify.placement.model.job import Job
+from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy
-from rverify.placement.model.request import Grant, Request
-from rverify.placement.schedule.queue import Job
-from rverify.placement.schedule.scheduler import Event, Scheduler
+from rverify.placement.model.roster import Roster
+from rverify.placement.model.settings import overlay_of
+from rverify.placement.schedule.commands import Cancel, Command, Finish, Schedule
+from rverify.placement.schedule.decisions import Decision, Started
+from rverify.placement.schedule.engine import Engine
+from rverify.placement.schedule.snapshot import Snapshot
 from rverify.topology.model import Topology
 
 VERSION = 1
 _NEW = {"version": VERSION, "policy": {"version": 1}, "jobs": [], "next_id": 1, "log": [0, 0]}
-_JOB_FIELDS = ("id", "name", "priority", "duration", "submitted", "user", "sequence", "start", "end")
 
 
 class Transaction:
@@ -40,40 +47,45 @@ class Transaction:
 
     def __init__(self, data: Mapping[str, Any], topology: Topology) -> None:
         self.now = time.time()
-        self.events: list[Event] = []
+        self.decisions: list[Decision] = []
         self.next_id: int = data["next_id"]
         self.log = LogPosition(*data["log"])
-        self.topology = topology
-        controls = Controls.from_dict(data["controls"]) if "controls" in data else None
-        policy = Policy.from_dict(data["policy"])
-        self.scheduler = Scheduler(nodes_of(topology), policy, controls, on_event=self.events.append)
-        for stored in data["jobs"]:
-            job = Job(request=Request.from_dict(stored["request"]), **{key: stored[key] for key in _JOB_FIELDS})
-            job.grants = [Grant.from_dict(grant, job.request.need) for grant in stored["nodes"]]
-            (self.scheduler.adopt if job.grants else self.scheduler.requeue)(job)
+        nodes, policy = nodes_of(topology), Policy.from_dict(data["policy"])
+        roster, stored = Roster(nodes), data.get("controls_by_identity") or data.get("controls")
+        controls = read_controls(stored, roster) if stored else Controls()
+        kind = Kind.of(nodes[0], policy.overlaid(overlay_of(controls.settings, roster)))
+        self.engine = Engine(Snapshot(nodes, policy, controls, [read_job(job, kind) for job in data["jobs"]]))
+
+    @property
+    def topology(self) -> Topology:
+        return self.engine.roster.nodes[0].topology
 
     @property
     def jobs(self) -> list[Job]:
-        return [*self.scheduler.running.values(), *self.scheduler.waiting.values()]
+        return [*self.engine.running.values(), *self.engine.waiting.values()]
+
+    def apply(self, command: Command) -> Sequence[Decision]:
+        decisions = self.engine.apply(command, self.now)
+        self.decisions += decisions
+        return decisions
 
     def remove(self, job_id: str) -> None:
-        if job_id in self.scheduler.running:
-            self.scheduler.finish(job_id, self.now)
-        elif job_id in self.scheduler.waiting:
-            self.scheduler.cancel(job_id, self.now)
-        self.scheduler.controls.jobs.pop(job_id, None)
+        if job_id in self.engine.running:
+            self.apply(Finish(job_id))
+        elif job_id in self.engine.waiting:
+            self.apply(Cancel(job_id))
 
     def to_dict(self) -> dict[str, Any]:
-        jobs = [
-            {
-                **{key: getattr(job, key) for key in _JOB_FIELDS},
-                "request": job.request.to_dict(),
-                "nodes": [grant.to_dict() for grant in job.grants],
-            }
-            for job in self.jobs
-        ]
-        stored = {"policy": self.scheduler.configured_policy.data, "controls": self.scheduler.controls.to_dict()}
-        return {"version": VERSION, **stored, "jobs": jobs, "next_id": self.next_id, "log": list(self.log)}
+        engine = self.engine
+        return {
+            "version": VERSION,
+            "policy": engine.configured_policy.data,
+            "controls": write_version_1(engine.controls, engine.roster),
+            "controls_by_identity": write_controls(engine.controls),
+            "jobs": [write_job(job) for job in self.jobs],
+            "next_id": self.next_id,
+            "log": list(self.log),
+        }
 
 
 class Ledger:
@@ -126,9 +138,9 @@ class Ledger:
             for job in state.jobs:
                 if not self.leases.is_held(job.id):
                     state.remove(job.id)
-            state.scheduler.schedule(state.now)
+            state.apply(Schedule())
             yield state
-            state.scheduler.schedule(state.now)
+            state.apply(Schedule())
             self._save(state)
 
     def remember_node(self, topology: Topology, discovered: bool) -> None:
@@ -137,13 +149,13 @@ class Ledger:
         write_atomic(self.path / "node.json", json.dumps(stored), 0o644)
 
     def _save(self, state: Transaction) -> None:
-        if not state.events:
+        if not state.decisions:
             return
-        state.log = self.events.append(state.log, state.events)
+        state.log = self.events.append(state.log, [event_of(each, state.now) for each in state.decisions])
         write_atomic(self.path / "ledger.json", json.dumps(state.to_dict()), 0o644)
-        for event in state.events:
-            if event["event"] == "start":
-                self.leases.wake(event["job"])
+        for decision in state.decisions:
+            if isinstance(decision, Started):
+                self.leases.wake(decision.job.id)
         for job_id in set(self.leases.jobs()) - {job.id for job in state.jobs}:
             self.leases.remove(job_id)
         for leftover in self.path.glob(".*.tmp"):

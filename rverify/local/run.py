@@ -11,13 +11,14 @@ from rverify.local.leases import Lease
 from rverify.local.ledger import Ledger, Transaction
 from rverify.local.supervisor import Exit, find_command, supervise
 from rverify.placement.allocate.launch import grant_environment
-from rverify.placement.allocate.pool import nodes_of
-from rverify.placement.allocate.reasons import unmatched_rules
+from rverify.placement.allocate.unmatched import unmatched_rules
+from rverify.placement.model.job import Job
+from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Reason
 from rverify.placement.report.explain import Explainer
-from rverify.placement.schedule.commands import Operator
-from rverify.placement.schedule.queue import Job
+from rverify.placement.schedule.commands import PinJob, Schedule, SetNodes, SetPolicy, Submit
+from rverify.placement.schedule.decisions import Denied
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 
@@ -57,16 +58,18 @@ def run(
     find_command(command[0])
     with ledger.transaction(setting.topology) as state:
         _settle(ledger, state, setting, tell)
-        job.id, job.submitted, job.user = str(state.next_id), state.now, os.getuid()
-        job.sequence, state.next_id = state.next_id, state.next_id + 1
+        job = job._replace(id=str(state.next_id), submitted=state.now, user=os.getuid(), sequence=state.next_id)
+        state.next_id += 1
         lease = ledger.leases.take(job.id)
-        reason = state.scheduler.submit(job, state.now)
+        (decision,) = state.apply(Submit(job))
+        reason = decision.reason if isinstance(decision, Denied) else None
         never = reason is not None
         if not never:
             if pin is not None:
-                Operator(state.scheduler, state.now).run("pin", {"job": job.id, "gpus": str(pin), "wait": True})
-            state.scheduler.schedule(state.now)
-            reason = None if job.grants else Explainer(state.scheduler, state.now).reason(job)
+                state.apply(PinJob(job.id, gpus=str(pin), wait=True))
+            state.apply(Schedule())
+            waiting = state.engine.waiting.get(job.id)
+            reason = Explainer(state.engine, state.now).reason(waiting) if waiting else None
         if reason and not wait:
             state.remove(job.id)
     if reason and (never or not wait):
@@ -83,20 +86,21 @@ def run(
 
 def _settle(ledger: Ledger, state: Transaction, setting: Setting, tell: Callable[[str], None]) -> None:
     """The node and the policy can change only while no job runs or waits."""
-    scheduler, remembered = state.scheduler, ledger.remembered_node()
+    remembered = ledger.remembered_node()
     new_node = setting.topology.node_type != state.topology.node_type
-    new_policy = setting.policy is not None and setting.policy != scheduler.configured_policy
+    other_cards = nodes_of(setting.topology)[0].cards != state.engine.roster.nodes[0].cards
+    new_policy = setting.policy is not None and setting.policy != state.engine.configured_policy
     if state.jobs and (new_node or new_policy):
         cure = "Leave out the policy flags to join them, change a limit with `rverify set`, or use another --state-dir"
         what = "topology" if new_node else "policy"
         raise InputError(f"{len(state.jobs)} running or waiting jobs use another {what}. {cure}", str(ledger.path))
-    if remembered is None or new_node or not remembered[1]:
+    if remembered is None or new_node or other_cards or not remembered[1]:
         ledger.remember_node(setting.topology, setting.discovered)
-        state.topology, scheduler.nodes = setting.topology, nodes_of(setting.topology)
+        state.apply(SetNodes(nodes_of(setting.topology)))
+    if setting.policy is not None:
+        state.engine.apply(SetPolicy(setting.policy), state.now)
     if new_node or new_policy:
-        scheduler.configured_policy = setting.policy or scheduler.configured_policy
-        scheduler.rebuild()
-        for problem in unmatched_rules(scheduler.pool):
+        for problem in unmatched_rules(state.engine.roster, state.engine.policy):
             tell(f"warning: {problem}")
 
 
@@ -119,9 +123,11 @@ def _wait_for_turn(ledger: Ledger, lease: Lease) -> Transaction:
 
 
 def _launch(state: Transaction, lease: Lease, setting: Setting, command: Sequence[str], env: Mapping[str, str]) -> Exit:
-    job = state.scheduler.running[lease.job]
+    job = state.engine.running[lease.job]
     (grant,) = job.grants
-    environment = grant_environment(state.scheduler.pool, job.request, grant, setting.accessible).apply(env)
+    environment = grant_environment(
+        state.topology, state.engine.state_of(0).kind, job.request, grant, setting.accessible
+    ).apply(env)
     if grant.core_mask:
         os.sched_setaffinity(0, set(state.topology.pus_of(grant.cores)) & os.sched_getaffinity(0))
     lease.pass_to_children()

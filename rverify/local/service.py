@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rverify.base.errors import InputError
+from rverify.formats.events import reply_of
+from rverify.formats.messages import Json, answer, read_command
 from rverify.local.event_log import LogPosition
 from rverify.local.ledger import Ledger
-from rverify.placement.report.status import answer
-from rverify.placement.schedule.commands import Operator
+from rverify.placement.report.status import Reporter
 
 _POLL_SECONDS = 0.1
 
@@ -20,21 +20,23 @@ class LocalService:
     def __init__(self, path: Path) -> None:
         self._ledger = Ledger(path)
 
-    def ask(self, question: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        if not self._ledger.is_mine:
+    def ask(self, question: str, arguments: Json) -> Json:
+        if self._ledger.is_mine:
+            with self._ledger.transaction() as state:
+                pass  # it frees what dead jobs held
+        else:
             state = self._ledger.snapshot()
-            return answer(state.scheduler, state.now, question, arguments)
-        with self._ledger.transaction() as state:
-            return answer(state.scheduler, state.now, question, arguments)
+        return answer(Reporter(state.engine.snapshot(), state.now), question, arguments)
 
-    def command(self, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def command(self, name: str, arguments: Json) -> Json:
         with self._ledger.transaction() as state:
-            return Operator(state.scheduler, state.now).run(name, arguments)
+            (decision,) = state.apply(read_command(name, arguments))
+        return reply_of(decision)
 
-    def move(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def move(self, arguments: Json) -> Json:
         raise InputError("only Flux can resubmit a job. Stop it, and start it again with: rverify run --pin GPU")
 
-    def events(self, follow: bool) -> Iterator[dict[str, Any]]:
+    def events(self, follow: bool) -> Iterator[Json]:
         position = LogPosition()
         while True:
             end = LogPosition(*self._ledger.read()["log"])

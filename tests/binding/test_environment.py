@@ -7,11 +7,12 @@ from support import node, reported, xml
 
 from rverify import IdSet, InputError, job_environment, parse_topology, restrict_xml
 from rverify.binding.devices import device_files
-from rverify.binding.environment import Environment, Share
+from rverify.binding.environment import Environment
 from rverify.binding.masks import read_masks
 from rverify.binding.nics import NicChooser
 from rverify.binding.nvidia import MEMORY_LIMIT, THREAD_LIMIT
 from rverify.binding.runtimes import MASK_VARIABLES
+from rverify.rspec.scheduling import GpuShare
 
 
 @pytest.mark.parametrize("name", ["two-socket", "mixed-vendor", "partitions"])
@@ -36,7 +37,7 @@ def test_numbering_within_a_device_cgroup():
 
 
 def test_mps_limits_for_a_shared_request():
-    env = job_environment(node("unequal"), [2], shares={2: Share(2, 8, 6 << 30)}).set
+    env = job_environment(node("unequal"), [2], shares={2: GpuShare(0, 2, 8, 6 << 30, caps_threads=True)}).set
     assert (env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"], env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"]) == ("25", "0=6144M")
 
 
@@ -95,15 +96,18 @@ def test_no_other_vendors_mask_is_left_beside_ours(name):
 
 @pytest.mark.parametrize(("inherited", "result"), [("10", "10"), ("12.5", "12.5"), ("80", "25"), ("x", "25")])
 def test_an_inherited_thread_cap_is_never_raised(inherited, result):
-    change = job_environment(node("unequal"), [2], shares={2: Share(1, 4)})
+    change = job_environment(node("unequal"), [2], shares={2: GpuShare(0, 1, 4, caps_threads=True)})
     assert change.apply({THREAD_LIMIT: inherited})[THREAD_LIMIT] == result
 
 
 @pytest.mark.parametrize(("booked", "result"), [(None, "0=4096M"), (6 << 30, "0=4096M"), (1 << 30, "0=1024M")])
 def test_an_inherited_memory_cap_follows_its_gpu(booked, result):
-    change = job_environment(node("unequal"), [2], shares={2: Share(1, 4, booked)})
+    change = job_environment(node("unequal"), [2], shares={2: GpuShare(0, 1, 4, booked, caps_threads=True)})
     assert change.apply({"CUDA_VISIBLE_DEVICES": "1,2", MEMORY_LIMIT: "0=2G,1=4G"})[MEMORY_LIMIT] == result
 
 
 def test_a_session_alone_caps_no_threads():
-    assert THREAD_LIMIT not in job_environment(node("unequal"), [2], shares={2: Share(1, 18, caps_threads=False)}).set
+    assert (
+        THREAD_LIMIT
+        not in job_environment(node("unequal"), [2], shares={2: GpuShare(0, 1, 18, caps_threads=False)}).set
+    )

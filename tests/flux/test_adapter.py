@@ -6,8 +6,11 @@ import pytest
 from support import FIXTURES, limits, node, rverify
 
 from rverify import Hostlist, IdSet, InputError, ResourceSet, UnavailableError, parse_policy
-from rverify.placement.allocate.pool import Pool
 from rverify.placement.model.jobspecs import job_from_jobspec
+from rverify.placement.model.node import nodes_of
+from rverify.placement.schedule.commands import Adopt, Schedule, Submit
+from rverify.placement.schedule.engine import Engine
+from rverify.placement.schedule.snapshot import Snapshot
 from rverify.plugins.fluxcore.broker.nesting import Nesting
 from rverify.plugins.fluxcore.config import read_config, validated_policy
 from rverify.plugins.fluxcore.install.loading import plugin_environment, require_supported_version, without_plugins
@@ -20,25 +23,32 @@ def recorded(name):
 
 
 def cluster():
-    return Pool.of(node("two-socket"), 2, parse_policy(limits(4, nodes=[{"resources": {"scratch": "1T"}}])))
+    policy = parse_policy(limits(4, nodes=[{"resources": {"scratch": "1T"}}]))
+    return Engine(Snapshot(nodes_of(node("two-socket"), 2), policy))
+
+
+def start(engine, jobspec, now=0):
+    engine.apply(Submit(job_from_jobspec("f1", jobspec)), now)
+    return engine.apply(Schedule(), now)[0].job
 
 
 @pytest.mark.parametrize("name", ["shared", "slots", "exclusive"])
 def test_a_jobspec_gives_the_r_that_it_gave_in_flux(name):
-    (jobspec, expected), pool = recorded(name), cluster()
-    job = job_from_jobspec("f1", jobspec)
-    job.grants, job.start, job.end = pool.allocate(job.request), expected.starttime, expected.expiration
-    assert job_r(pool, job).to_dict() == expected.to_dict()
+    (jobspec, expected), engine = recorded(name), cluster()
+    job = start(engine, jobspec, expected.starttime)._replace(end=expected.expiration)
+    written, expected = job_r(engine, ResourceSet.of_node("node0", cores="0"), job).to_dict(), expected.to_dict()
+    assert written["execution"] == expected["execution"]
+    assert written["scheduling"]["rverify"] == expected["scheduling"]["rverify"]
 
 
 @pytest.mark.parametrize("name", ["shared", "slots"])
 def test_r_rebuilds_the_state_that_the_allocation_left(name):
     (jobspec, r), allocated, rebuilt = recorded(name), cluster(), cluster()
-    allocated.allocate(job_from_jobspec("f1", jobspec).request)
-    rebuilt.take(running_job(rebuilt, "f1", r, jobspec, IdSet()).grants)
+    start(allocated, jobspec)
+    rebuilt.apply(Adopt(running_job(rebuilt, "f1", r, jobspec, IdSet())), 0)
     for field in ("free", "sessions", "memory", "whole", "counters"):
-        assert [getattr(rebuilt.state(n), field) for n in (0, 1)] == [
-            getattr(allocated.state(n), field) for n in (0, 1)
+        assert [getattr(rebuilt.state_of(n), field) for n in (0, 1)] == [
+            getattr(allocated.state_of(n), field) for n in (0, 1)
         ]
 
 

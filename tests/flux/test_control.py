@@ -62,7 +62,7 @@ def test_drain_why_status_and_set(start):
     assert [(row["hosts"], row["code"]) for row in why["classes"]] == [("node0", "drained"), ("node1", "drained")]
     assert why["estimated_start"] == pytest.approx(flux.r(running)["execution"]["expiration"])
     assert "draining: ECC" in flux.rverify("status").stdout
-    assert 'rverify_gpu_up{host="node0",rank="0",gpu="3"} 0' in flux.rverify("status", "--prometheus").stdout
+    assert 'rverify_gpu_up{gpu="3",host="node0",rank="0"} 0' in flux.rverify("status", "--prometheus").stdout
     assert running in "".join(ElementTree.fromstring(flux.rverify("status", "node1", "--svg").stdout).itertext())
     with subprocess.Popen(
         [RVERIFY, "drain", "node1", "--wait"], env=flux.instance.env, stderr=subprocess.PIPE

@@ -8,7 +8,6 @@ from flux_support import starter
 from support import RVERIFY, limits, node, r_dict, reported, rverify, xml
 
 from rverify import FluxInstance, IdSet, job_environment
-from rverify.binding.environment import Share
 from rverify.binding.nics import NicChooser
 from rverify.rspec.scheduling import GpuShare, JobShare, NodeShare, with_share
 
@@ -50,16 +49,12 @@ def test_the_shell_plugin_sets_what_rverify_env_does(start, machine):
     for gpus, share, hca, inherited in (
         ([], None, "inf", INHERITED),
         (ids[-1:], None, "closest", {}),
-        (ids[:2], Share(1, 4, 1 << 30, caps_threads=True), "inf", INHERITED),
+        (ids[:2], GpuShare(0, 1, 4, 1 << 30, caps_threads=True), "inf", INHERITED),
         (ids[1:], None, "closest", INHERITED),
-        (ids, Share(3, 4, 1 << 30, caps_threads=True), "inf", INHERITED),
-        (ids[:1], Share(1, 18, None, caps_threads=False), "inf", {}),
+        (ids, GpuShare(0, 3, 4, 1 << 30, caps_threads=True), "inf", INHERITED),
+        (ids[:1], GpuShare(0, 1, 18, None, caps_threads=False), "inf", {}),
     ):
-        held = tuple(
-            GpuShare(gpu, *share[:3], variable="VGPU" if gpu == 1 else None, caps_threads=share.caps_threads)
-            for gpu in gpus
-            if share
-        )
+        held = tuple(share._replace(id=gpu, variable="VGPU" if gpu == 1 else None) for gpu in gpus if share)
         options = ["--env=-*", *(f"--env={name}={value}" for name, value in inherited.items())]
         said = run_on(flux, gpus, *options, f"-Srverify.max_hca={hca}", "/usr/bin/env", shares=held).stdout
         got = dict(line.split("=", 1) for line in said.splitlines() if not line.startswith(FLUX_OWN))

@@ -146,7 +146,7 @@ def test_names_cannot_inject(box):
     sample = r'rverify_\w+(\{(\w+="([^"\\\n]|\\["\\])*",?)+\})? [0-9.e+]+'
     lines = box.do("status", "--prometheus").stdout.splitlines()
     assert all(re.fullmatch(rf"# (HELP|TYPE) .*|{sample}", line) for line in lines)
-    assert 'rverify_gpu_sessions{host="two-cpu",rank="0",gpu="0"} 1' in lines
+    assert 'rverify_gpu_sessions{gpu="0",host="two-cpu",rank="0"} 1.0' in lines
 
 
 def test_a_kill_in_mid_write_loses_nothing(box):

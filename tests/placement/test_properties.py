@@ -1,136 +1,27 @@
 """Random policies and requests, held against a plain model that keeps its own books."""
 
 import random
-from collections import Counter
-from itertools import combinations
 
 import pytest
-from support import node
+from placement_support import Books, random_cluster, random_request
 
-from rverify import IdSet, parse_policy
-from rverify.placement.allocate.nodes import Node
+from rverify import parse_policy
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.allocate.reasons import node_classes, why_never, why_not_now
-from rverify.placement.model.request import Request
-from rverify.placement.report.explain import Explainer, finish_due
-from rverify.placement.schedule.queue import Job
-from rverify.placement.schedule.scheduler import Scheduler
-
-GIB = 1 << 30
-MACHINES = [node(name) for name in ("two-cpu", "mixed-vendor", "interleaved")]
-TYPES = ("a", "b")
-
-
-def sometimes(rng, **values):
-    return {key: value for key, value in values.items() if rng.random() < 0.35}
-
-
-def random_cluster(rng):
-    nodes = [Node(rank, f"n{rank}", rng.choice(MACHINES)) for rank in range(rng.randint(1, 3))]
-    rules = [
-        {
-            "hosts": each.host,
-            "resources": {"disk": rng.randint(0, 5)},
-            **sometimes(rng, max_sessions=rng.randint(1, 5), weight=rng.randint(0, 2), job_types=[rng.choice(TYPES)]),
-            "gpus": [
-                {
-                    "ids": gpu,
-                    "max_sessions": rng.randint(1, 3),
-                    "enabled": rng.random() < 0.9,
-                    **sometimes(rng, priority=rng.randint(0, 2), job_types=[rng.choice(TYPES)]),
-                }
-                for gpu in range(4)
-            ],
-        }
-        for each in nodes
-    ]
-    types = {name: sometimes(rng, max_per_node=2, max_sessions=2, gpus=[0, 2, 3], gpu_preference=[3]) for name in TYPES}
-    return nodes, {"mode": rng.choice(["load", "priority", "pack"]), "nodes": rules, "job_types": types}
-
-
-def random_request(rng):
-    gpus = rng.choice([0, 1, 1, 1, 2, 3])
-    on_gpus = (
-        sometimes(rng, gpu_memory=rng.choice([6, 10]) * GIB, resource=rng.choice(["amd", "nvidia"])) if gpus else {}
-    )
-    request = Request.of(
-        nodes=rng.choice([1, 1, 1, 2, 3]),
-        cores=rng.randint(0, 3),
-        gpus=gpus,
-        sessions=rng.choice([None, 1, 1, 2]) if gpus else None,
-        type=rng.choice([None, *TYPES, *TYPES]),
-        **on_gpus,
-        **sometimes(rng, resources={"disk": rng.randint(1, 3)}),
-    )
-    return request._replace(spread=request.least > 1 and rng.random() < 0.4)
-
-
-class Books:
-    """What is allowed, straight from the policy's text."""
-
-    def __init__(self, nodes, policy):
-        self.nodes, self.policy = nodes, policy
-
-    def is_sound(self, rank, held):
-        """`held` is the (need, core count, GPUs) of each job on the node."""
-        rule, types, topology = self.policy["nodes"][rank], self.policy["job_types"], self.nodes[rank].topology
-        needs = [need for need, _, _ in held]
-        return (
-            sum(cores for _, cores, _ in held) <= len(topology.cores)
-            and sum(dict(need.resources).get("disk", 0) for need in needs) <= rule["resources"]["disk"]
-            and sum((need.sessions or 1) * len(gpus) for need, _, gpus in held) <= rule.get("max_sessions", 99)
-            and all(need.type in rule.get("job_types", [need.type]) for need in needs)
-            and all(
-                n <= types.get(name, {}).get("max_per_node", 99) for name, n in Counter(n.type for n in needs).items()
-            )
-            and all(
-                self._gpu_is_sound(gpu, rule["gpus"][gpu.id], [n for n, _, gpus in held if gpu.id in gpus])
-                for gpu in topology.gpus
-            )
-        )
-
-    def _gpu_is_sound(self, gpu, rule, needs):
-        for need in needs:
-            job_type = self.policy["job_types"].get(need.type, {})
-            if not (
-                rule["enabled"]
-                and (need.sessions or len(needs) == 1)
-                and need.resource in (None, gpu.resource)
-                and need.type in rule.get("job_types", [need.type])
-                and gpu.id in job_type.get("gpus", [gpu.id])
-                and sum(other.sessions or 1 for other in needs if other.type == need.type)
-                <= job_type.get("max_sessions", 99)
-            ):
-                return False
-        return sum(n.sessions for n in needs) <= rule["max_sessions"] and sum(n.gpu_memory for n in needs) <= gpu.memory
-
-    def check(self, grants):
-        for each in self.nodes:
-            here = [grant for grant in grants if grant.rank == each.rank]
-            assert self.is_sound(each.rank, self._held(grants, each.rank))
-            assert len(IdSet.union(grant.cores for grant in here)) == sum(len(grant.cores) for grant in here)
-            assert all((len(g.cores), len(set(g.gpus))) == (g.need.cores, g.need.gpus) for g in here)
-
-    def could_place(self, request, grants):
-        def fits(rank, need):
-            held = self._held(grants, rank)
-            return any(
-                self.is_sound(rank, [*held, (need, need.cores, gpus)]) for gpus in combinations(range(4), need.gpus)
-            )
-
-        counts = range(1, request.least + 1) if request.spread else [1]
-        most = (max([0, *(n for n in counts if fits(each.rank, request.need.times(n)))]) for each in self.nodes)
-        return sum(most) >= request.least
-
-    def _held(self, grants, rank):
-        return [(grant.need, len(grant.cores), grant.gpus) for grant in grants if grant.rank == rank]
+from rverify.placement.model.job import Job
+from rverify.placement.model.roster import Roster
+from rverify.placement.report.explain import Explainer
+from rverify.placement.report.forecast import finish_due
+from rverify.placement.schedule.commands import Schedule, Submit
+from rverify.placement.schedule.engine import Engine
+from rverify.placement.schedule.snapshot import Snapshot
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_allocate_and_free(seed):
     rng = random.Random(seed)
     nodes, policy = random_cluster(rng)
-    pool, books, running = Pool(nodes, parse_policy(policy)), Books(nodes, policy), []
+    pool, books, running = Pool(Roster(nodes), parse_policy(policy)), Books(nodes, policy), []
     for _ in range(60):
         if running and rng.random() < 0.3:
             pool.free(running.pop(rng.randrange(len(running))))
@@ -138,7 +29,7 @@ def test_allocate_and_free(seed):
         reason, grants = why_not_now(pool, request), pool.allocate(request)
         assert (grants is not None) == (reason is None) == books.could_place(request, held)
         assert (why_never(pool, request) is None) == books.could_place(request, [])
-        assert sum(row["count"] for row in node_classes(pool, request)) == len(nodes)
+        assert sum(row.count for row in node_classes(pool, request)) == len(nodes)
         if grants:
             assert sum(grant.slots for grant in grants) == request.least
             running.append(grants)
@@ -147,41 +38,41 @@ def test_allocate_and_free(seed):
             assert any(char.isdigit() for char in reason.message.partition(";")[2])
     for grants in running:
         pool.free(grants)
-    assert all(pool.state(each.rank) is pool.state(each.rank).kind.empty for each in nodes)
+    assert all(pool.state(each.rank) in pool.empty_states.values() for each in nodes)
 
 
 def random_queue(seed, durations):
     rng = random.Random(seed)
     nodes, policy = random_cluster(rng)
-    scheduler = Scheduler(nodes, parse_policy(policy), endless=True)
+    engine = Engine(Snapshot(nodes, parse_policy(policy), endless=True))
     for number in range(40):
-        scheduler.submit(Job(str(number), random_request(rng), duration=rng.choice(durations)), 0)
-    return scheduler, Books(nodes, policy)
+        engine.apply(Submit(Job(str(number), random_request(rng), duration=rng.choice(durations))), 0)
+    return engine, Books(nodes, policy)
 
 
 @pytest.mark.parametrize("seed", range(100))
 def test_no_job_is_left_pending_that_could_be_placed(seed):
-    scheduler, books = random_queue(seed, [None])
-    scheduler.schedule(0)
-    held = [grant for job in scheduler.running.values() for grant in job.grants]
-    assert not any(books.could_place(job.request, held) for job in scheduler.waiting.values())
+    engine, books = random_queue(seed, [None])
+    engine.apply(Schedule(), 0)
+    held = [grant for job in engine.running.values() for grant in job.grants]
+    assert not any(books.could_place(job.request, held) for job in engine.waiting.values())
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_backfill_never_delays_the_first_blocked_job(seed):
-    scheduler, books = random_queue(seed, [5, 10, 30, 100])
+    engine, books = random_queue(seed, [5, 10, 30, 100])
     now, promised = 0, {}
-    while scheduler.waiting:
-        for job in scheduler.schedule(now):
+    while engine.waiting:
+        for job, _ in engine.apply(Schedule(), now):
             assert now <= promised.get(job.id, now)
-        books.check([grant for job in scheduler.running.values() for grant in job.grants])
-        if scheduler.waiting:
-            first = scheduler.reservation()
-            assert first.job is next(scheduler.queue.in_order())
+        books.check([grant for job in engine.running.values() for grant in job.grants])
+        if engine.waiting:
+            first = engine.reservations()[0]
+            assert first.job is next(engine.in_order())
             promised.setdefault(first.job.id, first.time)
             # A job that fits may wait only if it would still run when the first one is due.
-            for job in scheduler.waiting.values():
-                if Explainer(scheduler, now).reason(job).code == "reserved":
+            for job in engine.waiting.values():
+                if Explainer(engine, now).reason(job).code == "reserved":
                     assert now + job.duration > first.time
-            now = next(scheduler.ending()).end
-            finish_due(scheduler, now)
+            now = engine.next_to_end().end
+            finish_due(engine, now)

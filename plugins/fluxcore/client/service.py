@@ -77,8 +77,8 @@ class FluxService:
     def events(self, follow: bool) -> Iterator[dict[str, Any]]:
         reply = self._rpc("events", {})
         yield from reply.pop("events")
-        while follow:
-            reply = self._rpc("events", {**reply, "wait": True})
+        while follow or reply.get("more"):
+            reply = self._rpc("events", {**reply, "wait": follow})
             yield from reply.pop("events")
 
     def _rpc(self, method: str, payload: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from rverify.base.errors import RverifyError
-from rverify.placement.allocate.nodes import Inherited, Node
+from rverify.placement.model.node import Inherited, Node, Offer
 from rverify.plugins.fluxcore import stored
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import ResourceSet
+from rverify.rspec.scheduling import GpuShare
 from rverify.topology.model import Gpu, Topology
 from rverify.topology.reader import parse_topology
 
@@ -23,7 +24,8 @@ class Inventory:
 
     def __init__(self, handle: Any, r: ResourceSet, shares: Any, on_change: Callable[[], None], log: Any) -> None:
         self.r = r
-        self.up = IdSet()
+        self._up = IdSet()
+        self._uuids: dict[int, Mapping[int, str]] = {}
         self._handle, self._on_change, self._log = handle, on_change, log
         self._shares: list[Mapping[str, Any]] | None = shares
         self._brokers = IdSet(range(int(handle.attr_get("size"))))
@@ -37,12 +39,52 @@ class Inventory:
         known = IdSet(self._topologies)
         return known | (self.r.ranks - self._brokers) if 0 in self._topologies else known
 
-    def read_published(self, ranks: IdSet) -> bool:
+    @property
+    def down(self) -> IdSet:
+        return self.r.ranks - (self._up & self.known)
+
+    def update(self, news: Mapping[str, Any]) -> bool:
+        """Take a response to `resource.acquire`. Returns whether `nodes` has changed."""
+        up, down, gone = (IdSet.parse(news.get(key, "")) for key in ("up", "down", "shrink"))
+        self._up = (self._up | up) - down
+        if news.get("expiration", -1) >= 0:
+            self.r = replace(self.r, expiration=news["expiration"])
+        if gone:
+            self.r = self.r.only(self.r.ranks - gone)
+        changed = self._read_published(self.r.ranks | IdSet([0]) if "resources" in news else up)
+        self.ask_the_rest()
+        return changed or bool(gone)
+
+    def drained(self) -> dict[int, str]:
+        """Flux tells a scheduler that a rank is down, but not that it is drained, or why."""
+        drains = self._handle.rpc("resource.status").get()["drain"]
+        return {rank: each.get("reason") or "" for ranks, each in drains.items() for rank in IdSet.parse(ranks)}
+
+    def drain(self, ranks: IdSet, reason: str) -> bool:
+        """Returns whether Flux has taken the drain. It refuses simulated ranks."""
+        if not ranks <= self._brokers:
+            return False
+        how = {"mode": "overwrite", "reason": reason} if reason else {"mode": "update"}
+        self._handle.rpc("resource.drain", {"targets": str(ranks), **how}).get()
+        self._up -= ranks  # Flux says so itself only a moment later
+        return True
+
+    def undrain(self, ranks: IdSet) -> None:
+        if drained := ranks & IdSet(self.drained()):
+            self._handle.rpc("resource.undrain", {"targets": str(drained)}).get()
+            self._up |= drained & IdSet.parse(
+                self._handle.rpc("groups.get", {"name": "broker.online"}).get()["members"]
+            )
+
+    def _read_published(self, ranks: IdSet) -> bool:
         """Take the topologies that the brokers have put in the KVS. Returns whether any is new."""
         changed, wanted = False, list(ranks & self._brokers)
-        for rank, digest in zip(wanted, stored.get_many(self._handle, map(stored.node_key, wanted))):
+        digests = stored.get_many(self._handle, map(stored.node_key, wanted))
+        for rank, digest, uuids in zip(wanted, digests, stored.get_many(self._handle, map(stored.uuids_key, wanted))):
             if digest is None:
                 continue
+            changed |= self._uuids.get(rank) != (own := stored.read_uuids(uuids))
+            self._uuids[rank] = own
             if digest not in self._kinds:
                 self._kinds[digest] = Topology.from_dict(stored.get(self._handle, stored.kind_key(digest)))
             changed |= self._topologies.get(rank) is not self._kinds[digest]
@@ -51,7 +93,7 @@ class Inventory:
 
     def ask_the_rest(self) -> None:
         """Brokers that started without the plugin have published nothing."""
-        for rank in ((self.up | IdSet([0])) & self._brokers) - self.known - IdSet(self._asked):
+        for rank in ((self._up | IdSet([0])) & self._brokers) - self.known - IdSet(self._asked):
             self._asked.add(rank)
             self._handle.rpc("resource.topo-get", nodeid=rank).then(self._answered, rank, timeout=_SECONDS)
 
@@ -64,15 +106,15 @@ class Inventory:
                 topology = self._topologies.get(rank if rank in self._brokers else 0, _UNKNOWN)
                 if id(topology) not in padded:
                     padded[id(topology)] = _padded(topology, gpus)
-                inherited, assumed = self._inherited(rank), topology is _UNKNOWN
-                nodes.append(Node(rank, hosts[rank], padded[id(topology)], cores, gpus, inherited, assumed))
+                offer = Offer(cores, gpus, self._inherited(rank), assumed=topology is _UNKNOWN)
+                nodes.append(Node(rank, hosts[rank], padded[id(topology)], offer, self._uuids.get(rank, {})))
         return sorted(nodes, key=lambda node: node.rank)
 
     def _inherited(self, rank: int) -> Inherited | None:
         if not self._shares or rank >= len(self._shares):
             return None
         share = self._shares[rank]
-        gpus = tuple((id_, sessions, limit, memory or 0) for id_, sessions, limit, memory in share["gpus"])
+        gpus = tuple(GpuShare(id_, sessions, limit, memory) for id_, sessions, limit, memory in share["gpus"])
         return Inherited(gpus, tuple(sorted(share["resources"].items())))
 
     def _answered(self, future: Any, rank: int) -> None:
@@ -83,6 +125,7 @@ class Inventory:
             self._log.error(f"rank {rank} takes no jobs until its topology is known: {error}")
         else:
             self._topologies[rank] = self._kinds.setdefault(topology.node_type, topology)
+            self._uuids[rank] = {gpu.id: gpu.uuid for gpu in topology.gpus if gpu.uuid}
         if not self._asked:
             self._on_change()
 

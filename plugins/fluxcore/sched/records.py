@@ -4,35 +4,36 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from rverify.base.errors import InputError
-from rverify.placement.allocate.launch import granted_slots, selector_of
-from rverify.placement.allocate.pool import Pool
+from rverify.placement.allocate.kinds import Kind
+from rverify.placement.allocate.launch import nics_are_exported
+from rverify.placement.model.job import Job
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.request import Grant, Need, Request
-from rverify.placement.schedule.queue import Job
+from rverify.placement.schedule.view import EngineView
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
-from rverify.rspec.resource_set import RankGroup, ResourceSet
-from rverify.rspec.scheduling import KEY, GpuShare, JobShare, NodeShare, read_share
+from rverify.rspec.resource_set import Holding, RankGroup, ResourceSet, grouped
+from rverify.rspec.scheduling import GpuShare, JobShare, NodeShare, read_share, with_share
 
 _NOT_GRANTED = 1 << 30
 _Held = tuple[IdSet, tuple[int, ...]]  # cores and GPUs
 
 
-def job_r(pool: Pool, job: Job) -> ResourceSet:
-    """A shared GPU stands only under `scheduling`: Flux refuses one that is in the R_lite of two jobs."""
+def job_r(engine: EngineView, instance: ResourceSet, job: Job) -> ResourceSet:
+    """Shared GPUs are recorded in `scheduling` alone: Flux refuses a GPU that is in the R_lite of two jobs."""
     grants, need = job.grants, job.request.need
     groups = tuple(
         RankGroup(IdSet(ranks), cores, IdSet(gpus))
         for (cores, gpus), ranks in _ranks_by_holding(grants, with_gpus=not need.sessions).items()
     )
-    ranks = IdSet(grant.rank for grant in grants) if pool.properties else IdSet()
-    properties = {name: held & ranks for name, held in pool.properties.items() if held & ranks}
-    nodes = tuple(_node_share(pool, job.request, grant) for grant in grants)
+    ranks = IdSet(grant.rank for grant in grants) if instance.properties else IdSet()
+    # A property that starts with + is for this instance alone (RFC 20).
+    properties = {name: held & ranks for name, held in instance.properties.items() if held & ranks and name[0] != "+"}
+    nodes = tuple(_node_share(engine.state_of(grant.rank).kind, job.request, grant) for grant in grants)
     share = JobShare(nodes, need.type, job.affinity, need.resource, job.request.max_hca)
     plain = not (need.type or job.affinity or any(node.gpus or node.resources for node in nodes))
     return ResourceSet(
@@ -41,29 +42,42 @@ def job_r(pool: Pool, job: Job) -> ResourceSet:
         properties,
         job.start or 0,
         job.end or 0,
-        None if plain else {"writer": KEY, KEY: share.to_dict()},
+        with_share(instance.scheduling, None if plain else share.to_dict()),
         job.slots_per_node * sum(grant.slots for grant in grants),
     )
 
 
-def running_job(pool: Pool, job_id: str, r: ResourceSet, jobspec: Any, released: IdSet) -> Job:
+def allocated_r(engine: EngineView, instance: ResourceSet) -> ResourceSet:
+    """All that running jobs hold."""
+    held: dict[int, Holding] = {}
+    for grant in (grant for job in engine.running.values() for grant in job.grants if grant.rank in instance.ranks):
+        cores, gpus = held.get(grant.rank, Holding())
+        held[grant.rank] = Holding(cores | grant.cores, gpus | IdSet(grant.gpus))
+    nodes = instance.only(IdSet(held))
+    return ResourceSet(grouped((IdSet([rank]), each) for rank, each in held.items()), nodes.hosts, nodes.properties)
+
+
+def running_job(engine: EngineView, job_id: str, r: ResourceSet, jobspec: Any, released: IdSet) -> Job:
     """A job that holds `r`, but for the ranks that it has released. Any scheduler may have written the R."""
     share = read_share(r.scheduling, r.hosts) or JobShare(tuple(map(NodeShare, r.hosts)))
     grants = []
     for rank, node in zip(r.ranks, share.nodes):
         cores, whole = r.holding(rank)
-        gpus = tuple(whole | IdSet(gpu.id for gpu in node.gpus if gpu.sessions))
-        first = node.gpus[0] if node.gpus else GpuShare(0)
+        recorded = {gpu.id: gpu for gpu in node.gpus if gpu.sessions or gpu.id in whole}
+        shares = tuple(sorted({**{id_: GpuShare(id_) for id_ in whole}, **recorded}.values()))
+        first = shares[0] if shares else GpuShare(0)
         amounts = tuple(sorted(node.resources.items()))
-        need = Need(len(cores), len(gpus), first.sessions or 0, first.memory or 0, share.resource, amounts, share.type)
-        nics = tuple(dict.fromkeys(name for gpu in node.gpus for name in gpu.nics))
-        grants.append(Grant(rank, node.host, need, cores.mask, gpus, nics or _all_nics(pool, rank, gpus)))
+        need = Need(
+            len(cores), len(shares), first.sessions or 0, first.memory or 0, share.resource, amounts, share.type
+        )
+        nics = tuple(dict.fromkeys(name for gpu in shares for name in gpu.nics)) or _all_nics(engine, rank, shares)
+        grants.append(Grant(rank, node.host, need, cores.mask, shares, nics))
     try:
-        job = job_from_jobspec(job_id, jobspec)
+        job = job_from_jobspec(job_id, jobspec, flatten_levels=True)
     except InputError:  # another scheduler may have accepted what this one would not
         job = Job(job_id, Request(grants[0].need, len(grants)))
-    kept = [grant for grant in grants if grant.rank not in released]
-    return replace(job, grants=kept, affinity=share.affinity, start=r.starttime, end=r.expiration or None)
+    kept = tuple(grant for grant in grants if grant.rank not in released)
+    return job._replace(grants=kept, affinity=share.affinity, start=r.starttime, end=r.expiration or None)
 
 
 def summary(job: Job) -> str:
@@ -90,33 +104,23 @@ def _named(noun: str, ids: Sequence[int]) -> str:
     return f"{noun}{ids[0]}" if len(ids) == 1 else f"{noun}[{IdSet(ids)}]"
 
 
-def _all_nics(pool: Pool, rank: int, gpus: Sequence[int]) -> tuple[str, ...]:
+def _all_nics(engine: EngineView, rank: int, shares: Sequence[GpuShare]) -> tuple[str, ...]:
     """R names no NIC for a job that may use all of them."""
-    kind = pool.state(rank).kind if rank in pool.nodes else None
-    return kind.nics.choose([gpu for gpu in gpus if gpu in kind.index_of], "inf") if kind else ()
+    kind = engine.state_of(rank).kind if rank in engine.roster.nodes else None
+    return kind.nics.choose([share.id for share in shares if share.id in kind.index_of], "inf") if kind else ()
 
 
-def _node_share(pool: Pool, request: Request, grant: Grant) -> NodeShare:
-    need, kind = grant.need, pool.state(grant.rank).kind
-    gpus = tuple(
-        GpuShare(
-            slot.gpu.id,
-            need.sessions or None,
-            slot.device_limit if need.sessions else None,
-            need.gpu_memory or None,
-            nics,
-            selector_of(pool, slot.gpu),
-        )
-        for slot, nics in zip(granted_slots(pool, grant), _nics_by_gpu(pool, request, grant))
-    )
+def _node_share(kind: Kind, request: Request, grant: Grant) -> NodeShare:
+    nics = _nics_by_gpu(kind, request, grant)
+    gpus = tuple(share._replace(nics=own) if own else share for share, own in zip(grant.shares, nics))
     # An instance that has the node to itself can hand out all of its counted resources.
-    return NodeShare(grant.host, gpus, kind.resources if need.exclusive else dict(need.resources))
+    return NodeShare(grant.host, gpus, kind.resources if grant.need.exclusive else dict(grant.need.resources))
 
 
-def _nics_by_gpu(pool: Pool, request: Request, grant: Grant) -> Iterator[tuple[str, ...]]:
-    limit, kind = request.max_hca or pool.policy.max_hca_per_gpu, pool.state(grant.rank).kind
-    if limit == "inf" or len(grant.gpus) == 1:
-        yield from [() if limit == "inf" else grant.nics] * len(grant.gpus)
+def _nics_by_gpu(kind: Kind, request: Request, grant: Grant) -> Iterator[tuple[str, ...]]:
+    limit = request.max_hca or kind.policy.max_hca_per_gpu
+    if limit == "inf" or len(grant.shares) == 1:
+        yield from [grant.nics if nics_are_exported(kind, request) else ()] * len(grant.shares)
         return
     use = Counter({nic.name: 0 if nic.name in grant.nics else _NOT_GRANTED for nic in kind.topology.nics})
     for gpu in grant.gpus:

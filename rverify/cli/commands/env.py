@@ -9,13 +9,14 @@ import click
 from rverify.base.errors import InputError
 from rverify.base.units import parse_size
 from rverify.binding.devices import reachable_gpus
-from rverify.binding.environment import Share, job_environment
+from rverify.binding.environment import job_environment
 from rverify.binding.nics import MaxHca, NicChooser, nic_faults
 from rverify.cli.options.common import IDS, PATH, Parsed, json_option
 from rverify.cli.options.inputs import topology_or_live
 from rverify.cli.options.policy import MAX_HCA
 from rverify.cli.render.terminal import echo_json, warn
 from rverify.rspec.idset import IdSet
+from rverify.rspec.scheduling import GpuShare
 from rverify.verify.health import health_faults
 from rverify.verify.node import mig_faults, uncertain_ids
 
@@ -64,7 +65,7 @@ def env_command(
     if max_hca_per_gpu != "inf" or named_nics:
         nics = NicChooser(topology, named_nics or None).choose(ids, max_hca_per_gpu)
         warn(nic_faults(topology, ids, named_nics or None))
-    share = Share(sessions or 1, max_sessions or 1, gpu_memory)
+    share = GpuShare(0, sessions or 1, max_sessions or 1, gpu_memory, caps_threads=True)
     within = gpus if relative_gpus and accessible is None else accessible
     if within is None and xml is None:
         within = reachable_gpus(topology)

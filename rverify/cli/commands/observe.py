@@ -7,12 +7,16 @@ import time
 
 import click
 
+from rverify.base.records import from_json
 from rverify.cli.options.target import target_options
-from rverify.cli.render.prometheus import metrics
-from rverify.cli.render.status import MOST_JOBS, status_text, why_text
+from rverify.cli.render.status import status_text, why_text
 from rverify.cli.render.svg import draw_node
 from rverify.cli.render.terminal import echo_json
 from rverify.control import Control
+from rverify.formats.messages import read_why
+from rverify.placement.report.overview import MOST_ROWS
+from rverify.placement.report.records import Status
+from rverify.rspec.hostlist import Hostlist
 
 
 @click.command("status")
@@ -46,13 +50,17 @@ def status_command(
     if svg + prometheus + as_json > 1:
         raise click.UsageError("choose one of --json, --svg and --prometheus")
     while True:
-        status = control.status(hosts, max_jobs=None if show_all or as_json or prometheus else MOST_JOBS)
         if svg:
-            text = draw_node(control.topology(status["nodes"][0]["host"]), status)
+            host = next(iter(Hostlist.parse(control._overview(hosts, 1).groups[0].hosts)))
+            text = draw_node(control.topology(host), from_json(Status, control.status(host, max_jobs=0)))
         elif as_json:
-            text = json.dumps(status, indent=None if watch else 2)
+            text = json.dumps(control.status(hosts), indent=None if watch else 2)
+        elif prometheus:
+            from rverify.cli.render.prometheus import metrics
+
+            text = metrics(control._figures(hosts))
         else:
-            text = metrics(status) if prometheus else status_text(status, show_all)
+            text = status_text(control._overview(hosts, None if show_all else MOST_ROWS))
         if watch and not as_json:
             click.clear()
         click.echo(text)
@@ -75,7 +83,7 @@ def why_command(control: Control, job: str, as_json: bool) -> None:
     if as_json:
         echo_json(reply)
     else:
-        click.echo(why_text(reply))
+        click.echo(why_text(read_why(reply)))
 
 
 @click.command("events")

@@ -131,7 +131,7 @@ def set_command(
 ) -> None:
     """Change a limit, priority, weight or mode while jobs run.
 
-    Settings lie over the policy and last until --reset. A limit below current use kills nothing.
+    Live settings override the policy until you drop them with --reset. A limit below current use kills nothing.
 
     \b
     Examples:
@@ -142,7 +142,7 @@ def set_command(
     """
     given = _given(**values)
     if job_type is None:
-        settings = _given(mode=given.pop("mode", None), nodes=_node_rules(hosts, given))
+        settings = _given(mode=given.pop("mode", None), nodes=_node_rules(control, hosts, given))
     elif hosts or not given or set(given) - _FOR_JOB_TYPES:
         raise click.UsageError(f"--job-type takes no hosts, and one or more of {_flags(_FOR_JOB_TYPES)}")
     else:
@@ -174,11 +174,16 @@ def _for_job_type(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _node_rules(hosts: str | None, given: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+def _gpus_on(control: Control, hosts: str | None) -> list[int]:
+    return sorted({gpu["id"] for gpu in control.status(hosts, max_jobs=0)["gpus"]})
+
+
+def _node_rules(control: Control, hosts: str | None, given: Mapping[str, Any]) -> list[dict[str, Any]] | None:
     if "max_per_node" in given:
         raise click.UsageError("--max-per-node needs --job-type")
     ids: Sequence[int] = given.get("gpus", ())
-    gpus = limit_rules(given.get("max_sessions"), ids)
+    limits = given.get("max_sessions")
+    gpus = limit_rules(limits, ids or (_gpus_on(control, hosts) if limits and len(limits) > 1 else ()))
     gpus += [{"priority": given["priority"]}] if "priority" in given else []
     gpus = [{"ids": list(ids), **rule} if ids else rule for rule in gpus] + preference_rules(
         given.get("gpu_preference")

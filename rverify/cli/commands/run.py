@@ -16,9 +16,9 @@ from rverify.cli.options.policy import PolicyFlags, policy_options
 from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
 from rverify.local.ledger import Ledger
 from rverify.local.run import Setting, run
+from rverify.placement.model.job import DEFAULT_PRIORITY, Job
 from rverify.placement.model.job_options import parse_amounts
 from rverify.placement.model.request import ANY, Request
-from rverify.placement.schedule.queue import DEFAULT_PRIORITY, Job
 from rverify.plugins.enclosing import usable_part
 from rverify.rspec.idset import IdSet
 from rverify.topology.live import live_topology

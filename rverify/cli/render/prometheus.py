@@ -2,73 +2,85 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from rverify.base.text import printable
-
-_Sample = tuple[Mapping[str, object], float]
-_GPU_GAUGES = {
-    "gpu_sessions": ("sessions", "Sessions held on a GPU; its whole limit if one job has all of it."),
-    "gpu_max_sessions": ("max_sessions", "A GPU's session limit."),
-    "gpu_memory_booked_bytes": ("memory_used", "GPU memory that jobs have asked for."),
-    "gpu_memory_bytes": ("memory", "A GPU's memory."),
-}
+from rverify.placement.report.overview import Figures
 
 
-def metrics(status: Mapping[str, Any]) -> str:
-    return "\n".join(line for family in _families(status) for line in _lines(*family))
+class _Sample(NamedTuple):
+    labels: Sequence[object]
+    value: float | None
 
 
-def _families(status: Mapping[str, Any]) -> Iterator[tuple[str, str, Iterable[_Sample]]]:
-    gpus = [({"host": gpu["host"], "rank": gpu["rank"], "gpu": gpu["id"]}, gpu) for gpu in status["gpus"]]
-    nodes = [({"host": node["host"], "rank": node["rank"]}, node) for node in status["nodes"]]
-    for name, (key, text) in _GPU_GAUGES.items():
-        yield name, text, [(labels, gpu[key]) for labels, gpu in gpus if gpu[key] is not None]
-    yield "gpu_up", "1 if a GPU takes new jobs.", [(labels, gpu["state"] == "up") for labels, gpu in gpus]
-    yield "node_up", "1 if a node takes new jobs.", [(labels, node["state"] == "up") for labels, node in nodes]
-    yield "node_cores", "A node's cores.", [(labels, node["cores"]) for labels, node in nodes]
-    yield (
-        "node_free_cores",
-        "A node's cores that no job holds.",
-        [(labels, node["free_cores"]) for labels, node in nodes],
-    )
-    counted = [({**labels, "resource": name}, n) for labels, node in nodes for name, n in node["resources"].items()]
-    yield (
-        "node_resource_used",
-        "How much of a counted resource is held.",
-        [(labels, n["used"]) for labels, n in counted],
-    )
-    yield "node_resource_capacity", "How much of it a node has.", [(labels, n["total"]) for labels, n in counted]
-
-    jobs = status["jobs"]
-    counts = Counter({("running", ""): 0, ("pending", ""): 0})
-    counts.update((job["state"], job["type"] or "") for job in jobs)
-    yield (
-        "jobs",
-        "Jobs by state and type.",
-        [({"state": state, "type": type_}, n) for (state, type_), n in counts.items()],
-    )
-    reasons = Counter(job["reason"]["code"] for job in jobs if job["reason"])
-    yield "jobs_waiting", "Waiting jobs by reason.", [({"reason": code}, n) for code, n in reasons.items()]
-    yield (
-        "jobs_far",
-        "Running jobs with a GPU far from their cores.",
-        [({}, sum(job["local"] is False for job in jobs))],
-    )
-    waits = [status["time"] - job["submitted"] for job in jobs if job["reason"]]
-    yield "longest_wait_seconds", "How long the oldest waiting job has waited.", [({}, round(max(waits, default=0), 3))]
-    yield "queue_paused", "1 if the queue is paused.", [({}, status["queue"]["paused"])]
+def metrics(figures: Figures) -> str:
+    registry = CollectorRegistry()
+    registry.register(_Collector(figures))
+    return generate_latest(registry).decode().rstrip("\n")
 
 
-def _lines(name: str, text: str, samples: Iterable[_Sample]) -> Iterator[str]:
-    yield f"# HELP rverify_{name} {text}"
-    yield f"# TYPE rverify_{name} gauge"
-    for labels, value in samples:
-        pairs = ",".join(f'{key}="{_escaped(label)}"' for key, label in labels.items())
-        yield f"rverify_{name}{f'{{{pairs}}}' if pairs else ''} {value + 0}"
+class _Collector(Collector):
+    def __init__(self, figures: Figures) -> None:
+        self._figures = figures
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        yield from self._of_gpus()
+        yield from self._of_nodes()
+        yield from self._of_jobs()
+
+    def _of_gpus(self) -> Iterator[GaugeMetricFamily]:
+        gpus = self._figures.status.gpus
+
+        def gauge(name: str, text: str, values: Iterable[float | None]) -> GaugeMetricFamily:
+            samples = (_Sample((gpu.host, gpu.rank, gpu.id), value) for gpu, value in zip(gpus, values))
+            return _gauge(f"gpu_{name}", text, ("host", "rank", "gpu"), samples)
+
+        yield gauge("sessions", "Sessions held; its whole limit if one job has it all.", (gpu.sessions for gpu in gpus))
+        yield gauge("max_sessions", "A GPU's session limit.", (gpu.max_sessions for gpu in gpus))
+        yield gauge("memory_booked_bytes", "GPU memory that jobs have asked for.", (gpu.memory_used for gpu in gpus))
+        yield gauge("memory_bytes", "A GPU's memory.", (gpu.memory for gpu in gpus))
+        yield gauge("up", "1 if a GPU takes new jobs.", (gpu.state == "up" for gpu in gpus))
+
+    def _of_nodes(self) -> Iterator[GaugeMetricFamily]:
+        nodes = self._figures.status.nodes
+
+        def gauge(name: str, text: str, values: Iterable[float]) -> GaugeMetricFamily:
+            samples = (_Sample((node.host, node.rank), value) for node, value in zip(nodes, values))
+            return _gauge(f"node_{name}", text, ("host", "rank"), samples)
+
+        yield gauge("up", "1 if a node takes new jobs.", (node.state == "up" for node in nodes))
+        yield gauge("cores", "A node's cores.", (node.cores for node in nodes))
+        yield gauge("free_cores", "A node's cores that no job holds.", (node.free_cores for node in nodes))
+        counted = {(node.host, node.rank, name): each for node in nodes for name, each in node.resources.items()}
+        labels = ("host", "rank", "resource")
+        used = (_Sample(key, each.used) for key, each in counted.items())
+        yield _gauge("node_resource_used", "How much of a counted resource is held.", labels, used)
+        totals = (_Sample(key, each.total) for key, each in counted.items())
+        yield _gauge("node_resource_capacity", "How much of it a node has.", labels, totals)
+
+    def _of_jobs(self) -> Iterator[GaugeMetricFamily]:
+        figures = self._figures
+        counts = (_Sample((each.state, each.type), each.jobs) for each in figures.jobs)
+        yield _gauge("jobs", "Jobs by state and type.", ("state", "type"), counts)
+        reasons = (_Sample((code,), jobs) for code, jobs in figures.waiting_by_reason.items())
+        yield _gauge("jobs_waiting", "Waiting jobs by reason.", ("reason",), reasons)
+        for name, text, value in (
+            ("jobs_far", "Running jobs with a GPU far from their cores.", figures.far_jobs),
+            ("longest_wait_seconds", "How long the oldest waiting job has waited.", round(figures.longest_wait, 3)),
+            ("queue_paused", "1 if the queue is paused.", figures.status.queue.paused),
+            ("policy_refused", "1 if the policy as now written was refused.", bool(figures.status.policy_error)),
+        ):
+            yield _gauge(name, text, (), [_Sample((), value)])
 
 
-def _escaped(label: object) -> str:
-    return printable(str(label)).replace("\\", "\\\\").replace('"', '\\"')
+def _gauge(name: str, text: str, labels: Sequence[str], samples: Iterable[_Sample]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"rverify_{name}", text, labels=labels)
+    for sample in samples:
+        if sample.value is not None:
+            family.add_metric([printable(str(label)) for label in sample.labels], sample.value)
+    return family

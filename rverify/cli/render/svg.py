@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from html import escape
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rverify.base.text import named_ids, plural, printable, shortened
 from rverify.base.units import format_size
+from rverify.placement.report.records import JobStatus, Status
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology
 
@@ -30,33 +31,30 @@ _JOB_COLOURS = (
     "#71533c",
 )
 _MOST_IN_LEGEND = 24
-_Row = Mapping[str, Any]
 _Point = tuple[float, float]
 
 
 class _Holder(NamedTuple):
-    job: _Row
+    job: JobStatus
     cores: IdSet
     gpus: Sequence[int]
     colour: str
 
 
-def draw_node(topology: Topology, status: _Row | None = None) -> str:
+def draw_node(topology: Topology, status: Status | None = None) -> str:
     """With a `status`, its first node is drawn with who holds what."""
     return _Drawing(topology, status).svg()
 
 
 class _Drawing:
-    def __init__(self, topology: Topology, status: _Row | None) -> None:
+    def __init__(self, topology: Topology, status: Status | None) -> None:
         self._topology = topology
-        self._node = status["nodes"][0] if status else None
-        rank = self._node["rank"] if self._node else None
-        self._use = {gpu["id"]: gpu for gpu in (status["gpus"] if status else ()) if gpu["rank"] == rank}
-        held = [
-            (job, node) for job in (status["jobs"] if status else ()) for node in job["nodes"] if node["rank"] == rank
-        ]
+        self._node = status.nodes[0] if status else None
+        rank = self._node.rank if self._node else None
+        self._use = {gpu.id: gpu for gpu in (status.gpus if status else ()) if gpu.rank == rank}
+        held = [(job, node) for job in (status.jobs if status else ()) for node in job.nodes if node.rank == rank]
         self._holders = [
-            _Holder(job, IdSet.parse(node["cores"]), node["gpus"], colour)
+            _Holder(job, IdSet.parse(node.cores), node.gpus, colour)
             for (job, node), colour in zip(held, cycle(_JOB_COLOURS))
         ]
         self._owner = {core: holder for holder in self._holders for core in holder.cores}
@@ -71,8 +69,8 @@ class _Drawing:
             plural(len(items), noun)
             for items, noun in ((topology.cores, "core"), (topology.gpus, "GPU"), (topology.nics, "NIC"))
         ]
-        counts += [plural(len(self._holders), "job"), f"{node['state']} {node['reason'] or ''}"] if node else []
-        host = node["host"] if node else topology.host or "unnamed host"
+        counts += [plural(len(self._holders), "job"), f"{node.state} {node.reason or ''}"] if node else []
+        host = node.host if node else topology.host or "unnamed host"
         self._text(_MARGIN, 34, shortened(host, 60), size=20, bold=True)
         self._text(_MARGIN, 54, shortened(", ".join(counts), 130), colour=_FAINT)
         y, package = 66.0, -1
@@ -137,7 +135,7 @@ class _Drawing:
 
     def _gpu(self, gpu: Gpu, y: float) -> None:
         use, left, right = self._use.get(gpu.id), _GPU_X + 10, _GPU_X + _GPU_WIDTH - 10
-        closed = use is not None and use["state"] != "up"
+        closed = use is not None and use.state != "up"
         self._gpu_at[gpu.id] = y + _GPU_HEIGHT / 2
         self._rect(
             _GPU_X, y, _GPU_WIDTH, _GPU_HEIGHT, "#fff5f5" if closed else _FREE, _ALERT if closed else _FAINT, radius=6
@@ -147,7 +145,7 @@ class _Drawing:
         partition = None if gpu.partition is None else f"partition {gpu.partition}"
         facts = ", ".join(filter(None, (gpu.pci, partition, format_size(gpu.memory) if gpu.memory else None)))
         if use and closed:
-            facts = ": ".join(filter(None, (use["state"], use["reason"])))
+            facts = ": ".join(filter(None, (use.state, use.reason)))
         self._text(left, y + 34, shortened(facts, 38), size=11, colour=_ALERT if closed else _FAINT)
         if use is None:
             note = (
@@ -160,14 +158,14 @@ class _Drawing:
         self._text(
             right,
             y + 34,
-            "whole" if use["whole"] else f"{use['sessions']}/{use['max_sessions']}",
+            "whole" if use.whole else f"{use.sessions}/{use.max_sessions}",
             size=11,
             anchor="end",
         )
         self._rect(left, y + 41, right - left, 10, "#e4e9ee", "none", radius=2)
-        x, unit = float(left), (right - left) / max(use["max_sessions"], use["sessions"])
+        x, unit = float(left), (right - left) / max(use.max_sessions, use.sessions)
         for holder in (holder for holder in self._holders if gpu.id in holder.gpus):
-            width = unit * (holder.job["request"]["sessions"] or use["sessions"])
+            width = unit * (holder.job.request.sessions or use.sessions)
             self._rect(x, y + 41, max(width - 1, 0.5), 10, holder.colour, "none", radius=2)
             x += width
 
@@ -206,7 +204,7 @@ class _Drawing:
         for at, holder in enumerate(shown):
             x, y, far = _MARGIN + at % 2 * 470, top + at // 2 * 20, self._far_gpus(holder)
             held = [named_ids(noun, ids) for noun, ids in (("GPU", IdSet(holder.gpus)), ("core", holder.cores)) if ids]
-            label = f"{shortened(holder.job['name'], 20)} ({holder.job['id']}): {', '.join(held)}"
+            label = f"{shortened(holder.job.name, 20)} ({holder.job.id}): {', '.join(held)}"
             self._rect(x, y - 10, 12, 12, holder.colour, "none")
             self._text(x + 18, y, shortened(label, 56) + " - far apart" * bool(far), colour=_ALERT if far else _INK)
         y = top + -(-len(shown) // 2) * 20

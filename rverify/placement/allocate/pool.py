@@ -12,14 +12,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Optional
 
-from rverify.base.errors import InputError
-from rverify.placement.allocate.fit import Fit, best_fit, bit_count, most_slots
-from rverify.placement.allocate.nodes import Kind, Node, State
+from rverify.placement.allocate.fit import Fit, best_fit, most_slots
+from rverify.placement.allocate.kinds import kinds_of
+from rverify.placement.allocate.masks import bit_count
 from rverify.placement.allocate.ranking import NodeIndex
+from rverify.placement.allocate.states import Outside, State
+from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import ANY, Grant, Need, Request
+from rverify.placement.model.roster import Roster
 from rverify.rspec.constraints import matching_ranks
-from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 
@@ -27,37 +29,29 @@ Veto = Callable[[int, Need, Fit], Optional[Fit]]
 """Sees each node that is about to be chosen, and may change the choice on it or refuse the node."""
 
 
-def nodes_of(topology: Topology | Mapping[str, Topology], count: int | None = None) -> list[Node]:
-    """One node for each host; or `count` like nodes named node0, node1, ...; or the topology's own host alone."""
-    if not isinstance(topology, Topology):
-        return [Node(rank, host, node) for rank, (host, node) in enumerate(topology.items())]
-    if count is None:
-        return [Node(0, topology.host or "node0", topology)]
-    return [Node(rank, f"node{rank}", topology) for rank in range(count)]
-
-
 class Pool:
     """The nodes of a cluster, and what is in use on them."""
 
     def __init__(
-        self, nodes: Iterable[Node], policy: Policy | None = None, properties: Mapping[str, IdSet] | None = None
+        self, roster: Roster, policy: Policy | None = None, properties: Mapping[str, IdSet] | None = None
     ) -> None:
-        self.policy = policy or Policy()
-        self.nodes = {node.rank: node for node in nodes}
-        self.properties = properties or {}
-        self.everyone = self.open = IdSet(self.nodes).mask  # `open` leaves out what is down or drained
+        self.roster, self.policy, self.properties = roster, policy or Policy(), properties or {}
+        self.everyone = self.open = IdSet(roster.nodes).mask  # `open` leaves out what is down or drained
         self.index = NodeIndex()
-        self._ranks_of_host: dict[str, list[int]] = {}
+        self.empty_states = {kind: State.empty(kind) for kind in kinds_of(roster, self.policy)}
+        self.groups: dict[str | None, int] = {}
+        for kind, empty in self.empty_states.items():
+            self.index.add(empty, IdSet.from_mask(kind.members))
+            self.groups[kind.group] = self.groups.get(kind.group, 0) | kind.members
         self._nic_use: dict[int, Counter[str]] = {}
         self._constraints: dict[str, int] = {}
-        self._sort_into_kinds()
 
     @classmethod
     def of(
         cls, topology: Topology | Mapping[str, Topology], nodes: int | None = None, policy: Policy | None = None
     ) -> Pool:
         """A pool of `nodes` like nodes, or of one node for each host name."""
-        return cls(nodes_of(topology, nodes), policy)
+        return cls(Roster(nodes_of(topology, nodes)), policy)
 
     def allocate(self, request: Request) -> list[Grant] | None:
         """Take what the request needs, or return None if that is not free now."""
@@ -103,10 +97,12 @@ class Pool:
     def state(self, rank: int) -> State:
         return self.index.states[rank]
 
-    def set_drained_gpus(self, rank: int, gpus: Iterable[int]) -> None:
-        state = self.state(rank)
-        drained = sum(1 << state.kind.index_of[gpu] for gpu in set(gpus) if gpu in state.kind.index_of)
-        self.index.move(rank, state.with_drained(drained))
+    def set_outside(self, rank: int, outside: Outside) -> None:
+        self.index.move(rank, self.state(rank).with_outside(outside))
+
+    def close(self, nodes: int) -> None:
+        """Choose none of these nodes from now on, and any of the others."""
+        self.open = self.everyone & ~nodes
 
     def allowed(self, request: Request) -> int:
         """The nodes that the request's constraint leaves."""
@@ -116,21 +112,9 @@ class Pool:
             if len(self._constraints) > 4096:
                 self._constraints.clear()
             ranks = IdSet.from_mask(self.everyone)
-            matched = matching_ranks(json.loads(request.constraint), ranks, self.properties, self.ranks_of)
+            matched = matching_ranks(json.loads(request.constraint), ranks, self.properties, self.roster.ranks_of)
             self._constraints[request.constraint] = matched.mask
         return self._constraints[request.constraint]
-
-    def ranks_of(self, hosts: Hostlist) -> IdSet:
-        """The ranks on those of these hosts that exist."""
-        known = self._ranks_of_host
-        names = (host for host in known if host in hosts) if len(hosts) > len(known) else hosts
-        return IdSet(rank for host in names for rank in known.get(host, ()))
-
-    def require_hosts(self, hosts: Hostlist) -> IdSet:
-        absent = next((host for host in hosts if host not in self._ranks_of_host), None)
-        if absent is not None:
-            raise InputError(f"there is no node {absent}; the nodes are {Hostlist(self._ranks_of_host)}")
-        return self.ranks_of(hosts)
 
     def capacity(self, request: Request, nodes: int) -> int:
         """How many of the request's nodes or slots are free now among these nodes."""
@@ -143,12 +127,12 @@ class Pool:
         return total
 
     def capacity_when_empty(self, request: Request, nodes: int) -> int:
-        kinds = (kind for kind in self.index.kinds if kind.members & nodes)
-        return sum(bit_count(kind.members & nodes) * _ever(kind, request) for kind in kinds)
+        kinds = ((kind.members & nodes, empty) for kind, empty in self.empty_states.items())
+        return sum(bit_count(members) * _room_when_empty(empty, request) for members, empty in kinds if members)
 
     def _largest(self, need: Need, wanted: int, nodes: int) -> int:
         """The most slots, up to `wanted`, that any of these nodes can take now."""
-        low, high = 1, max((most_slots(kind.empty, need, wanted) for kind in self.index.kinds), default=0)
+        low, high = 1, max((most_slots(empty, need, wanted) for empty in self.empty_states.values()), default=0)
         middle = high
         while low < high:
             if self.index.ranking(need.times(middle)).fitting & nodes:
@@ -171,35 +155,20 @@ class Pool:
 
     def _grant(self, request: Request, rank: int, need: Need, fit: Fit, slots: int) -> Grant:
         limit = request.max_hca or self.policy.max_hca_per_gpu
-        nics = self.index.states[rank].kind.nics.choose(fit.gpus, limit, self._nic_use.get(rank))
-        return Grant(rank, self.nodes[rank].host, need, fit.cores, fit.gpus, nics, slots)
+        gpus = [share.id for share in fit.shares]
+        nics = self.index.states[rank].kind.nics.choose(gpus, limit, self._nic_use.get(rank))
+        return Grant(rank, self.roster.nodes[rank].host, need, fit.cores, fit.shares, nics, slots)
 
     def _change(self, grants: Iterable[Grant], sign: int) -> None:
-        for rank, _, need, cores, gpus, nics, _ in grants:
-            state = self.index.states.get(rank)
+        for grant in grants:
+            state = self.index.states.get(grant.rank)
             if state is None:  # the node has left the cluster
                 continue
-            self.index.move(rank, state.changed(need, cores, gpus, sign))
-            if 0 < len(nics) < len(state.kind.topology.nics):
-                use = self._nic_use.setdefault(rank, Counter())
-                for nic in nics:
+            self.index.move(grant.rank, state.changed(grant.need, grant.core_mask, grant.shares, sign))
+            if 0 < len(grant.nics) < len(state.kind.topology.nics):
+                use = self._nic_use.setdefault(grant.rank, Counter())
+                for nic in grant.nics:
                     use[nic] += sign
-
-    def _sort_into_kinds(self) -> None:
-        rules = self.policy.nodes
-        types: dict[object, int] = {}
-        type_of: dict[int, int] = {}
-        alike: dict[object, list[Node]] = {}
-        for node in self.nodes.values():
-            self._ranks_of_host.setdefault(node.host, []).append(node.rank)
-            if id(node.topology) not in type_of:
-                type_of[id(node.topology)] = types.setdefault(node.topology.node_type, len(types))
-            applying = tuple(rule.applies_to(node.host) for rule in rules)
-            alike.setdefault((type_of[id(node.topology)], applying, node[3:]), []).append(node)
-        for nodes in alike.values():
-            kind = Kind(nodes[0], [rule for rule in rules if rule.applies_to(nodes[0].host)], self.policy)
-            ranks = [node.rank for node in nodes]
-            self.index.add(kind, ranks, IdSet(ranks).mask)
 
 
 def room_for(state: State, request: Request) -> int:
@@ -207,10 +176,10 @@ def room_for(state: State, request: Request) -> int:
     return most_slots(state, request.need, request.least if request.spread else 1)
 
 
-def _ever(kind: Kind, request: Request) -> int:
+def _room_when_empty(empty: State, request: Request) -> int:
+    kind, need = empty.kind, request.need
     if not kind.assumed:
-        return room_for(kind.empty, request)
+        return room_for(empty, request)
     # Nothing is refused on a guess about a node that has never been up.
-    need = request.need
-    counts = ((bit_count(kind.cores), need.cores), (len(kind.slots), need.gpus))
+    counts = ((bit_count(kind.cores), need.cores), (len(kind.gpus), need.gpus))
     return min([request.least if request.spread else 1, *(has // wants for has, wants in counts if wants)])

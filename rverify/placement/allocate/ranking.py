@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from bisect import insort
 from collections.abc import Iterable
-from typing import Any
 
-from rverify.placement.allocate.fit import best_fit
-from rverify.placement.allocate.nodes import Kind, State
+from rverify.placement.allocate.fit import Score, best_fit
+from rverify.placement.allocate.states import State
 from rverify.placement.model.request import Need
 
 _MOST_RANKINGS = 2048
@@ -22,8 +21,8 @@ class Ranking:
 
     def __init__(self, position: int) -> None:
         self.position = position  # in the journal
-        self.scores: list[tuple[Any, ...]] = []  # best first
-        self.nodes: dict[tuple[Any, ...], int] = {}
+        self.scores: list[Score] = []  # best first
+        self.nodes: dict[Score, int] = {}
         self.fitting = 0
 
     def toggle(self, state: State, need: Need, nodes: int) -> None:
@@ -48,16 +47,14 @@ class NodeIndex:
     def __init__(self) -> None:
         self.states: dict[int, State] = {}
         self.occupied: set[State] = set()
-        self.kinds: list[Kind] = []
         self._rankings: dict[Need, Ranking] = {}
         self._journal: list[tuple[int, State]] = []  # a rank, and the state that it left
         self._trimmed = 0
 
-    def add(self, kind: Kind, ranks: Iterable[int], mask: int) -> None:
-        self.kinds.append(kind)
-        kind.members = kind.empty.members = mask
-        self.occupied.add(kind.empty)
-        self.states.update(dict.fromkeys(ranks, kind.empty))
+    def add(self, empty: State, ranks: Iterable[int]) -> None:
+        empty.members = empty.kind.members
+        self.occupied.add(empty)
+        self.states.update(dict.fromkeys(ranks, empty))
 
     def move(self, rank: int, new: State) -> None:
         old, bit = self.states[rank], 1 << rank
@@ -99,6 +96,3 @@ class NodeIndex:
         half = len(self._journal) // 2
         del self._journal[:half]
         self._trimmed += half
-        for kind in self.kinds:
-            if len(kind.states) > half:
-                kind.forget_unused_states()

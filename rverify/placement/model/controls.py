@@ -1,31 +1,46 @@
-"""What an operator has changed by hand. It outlives the scheduler, as versioned JSON."""
+"""What an operator has changed by hand. It outlives the engine, and names GPUs by their identity."""
 
-from __future__ import annotations
-
+# Annotations here are read at run time, which Python 3.9 cannot do with `X | None`.
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Optional
 
-from rverify.base.errors import InputError
+from rverify.placement.model.identity import Card
 
-_VERSION = 1
+PolicyData = Mapping[str, Any]
+"""Keys and values as a policy file has them."""
 
 
-@dataclass
-class Controls:
-    """Nodes are named by host, and GPUs by their id as text, so that this is plain JSON."""
+class GpuDrain(NamedTuple):
+    card: Card
+    reason: str = ""
+
+
+class Pin(NamedTuple):
+    """Where a job must run: a hostlist, and perhaps an idset of GPUs."""
+
+    hosts: str
+    gpus: Optional[str] = None
+    cards: Mapping[str, tuple[Card, ...]] = {}
+
+
+class JobControl(NamedTuple):
+    held: bool = False
+    released: bool = False  # approved, which semi-automatic scheduling waits for
+    pin: Optional[Pin] = None
+
+
+class Setting(NamedTuple):
+    """One live setting, written as a policy: a node rule, one key of a job type, or one other key."""
+
+    values: PolicyData
+    cards: Mapping[str, tuple[Card, ...]] = {}
+
+
+class Controls(NamedTuple):
+    """Never changed in place. Nodes are named by host, and jobs by id."""
 
     paused: bool = False
-    drained_nodes: dict[str, str] = field(default_factory=dict)  # host: reason
-    drained_gpus: dict[str, dict[str, str]] = field(default_factory=dict)  # host: {id: reason}
-    jobs: dict[str, dict[str, Any]] = field(default_factory=dict)  # id: {held, released, pin: {hosts, gpus}}
-    settings: dict[str, Any] = field(default_factory=dict)  # written as a policy, and laid over the configured one
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": _VERSION, **asdict(self)}
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Controls:
-        if data.get("version") != _VERSION:
-            raise InputError(f"the stored controls have version {data.get('version')!r}; upgrade rverify to read them")
-        return cls(**{key: value for key, value in data.items() if key != "version"})
+    drained_nodes: Mapping[str, str] = {}  # the reason for each
+    drained_gpus: Mapping[str, tuple[GpuDrain, ...]] = {}
+    jobs: Mapping[str, JobControl] = {}
+    settings: tuple[Setting, ...] = ()  # later ones win

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from rverify.placement.model.job import Job
 from rverify.placement.model.job_options import ATTRIBUTE, read_options
 from rverify.placement.model.request import Request, encode_constraint
-from rverify.placement.schedule.queue import Job
 from rverify.rspec.jobspec import read_jobspec
 
 
-def job_from_jobspec(job_id: str, data: Any) -> Job:
-    spec = read_jobspec(data)
+def job_from_jobspec(job_id: str, data: Any, flatten_levels: bool = False) -> Job:
+    spec = read_jobspec(data, flatten_levels=flatten_levels)
     options = read_options(spec.system.get(ATTRIBUTE), has_gpus=spec.gpus > 0)
     # As in sched-simple, exclusive slots are whole nodes.
     per_node = spec.slots.least if spec.nodes else 1

@@ -11,8 +11,9 @@ from rverify.base.errors import InputError
 from rverify.base.text import plural
 from rverify.base.units import format_size
 from rverify.binding.nics import MaxHca
-from rverify.placement.model.policy import resource_name
+from rverify.placement.model.policy import Policy, resource_name
 from rverify.rspec.idset import IdSet
+from rverify.rspec.scheduling import GpuShare
 
 ANY = -1  # a mask that allows every id
 
@@ -81,18 +82,22 @@ class Request(NamedTuple):
         need = Need(cores, gpus, sessions or 0, gpu_memory or 0, name, amounts, type, exclusive)
         return cls(need, nodes, max_hca=max_hca_per_gpu)
 
+    def under(self, policy: Policy) -> Request:
+        """With the memory resource of a GPU name that the policy declares turned into that name and GPU memory."""
+        need = self.need
+        for name, declared in policy.gpu_resources.items() if need.resources else ():
+            amounts = dict(need.resources)
+            if declared.memory_resource in amounts:
+                memory = amounts.pop(declared.memory_resource)
+                need = need._replace(gpus=need.gpus or 1, gpu_memory=memory, resource=need.resource or name)
+                need = need._replace(resources=tuple(amounts.items()))
+        return self if need is self.need else self._replace(need=need)
+
     def describe(self) -> str:
         text = self.need.describe()
         if self.least > 1:
             text += f" {'in' if self.spread else 'on'} each of {plural(self.least, 'slot' if self.spread else 'node')}"
         return text + (f" as type {self.need.type}" if self.need.type else "")
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**self._asdict(), "need": _need_to_dict(self.need)}
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Request:
-        return cls(**{**data, "need": _need_from_dict(data["need"])})
 
 
 class Grant(NamedTuple):
@@ -102,7 +107,7 @@ class Grant(NamedTuple):
     host: str
     need: Need
     core_mask: int
-    gpus: tuple[int, ...]
+    shares: tuple[GpuShare, ...]
     nics: tuple[str, ...] = ()
     slots: int = 1
 
@@ -110,15 +115,14 @@ class Grant(NamedTuple):
     def cores(self) -> IdSet:
         return _cores_of(self.core_mask)
 
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        return tuple(share.id for share in self.shares)
+
     def to_dict(self) -> dict[str, Any]:
         """As `place` and `status` print it."""
         ids = {"cores": str(self.cores), "gpus": list(self.gpus), "nics": list(self.nics)}
         return {"rank": self.rank, "host": self.host, **ids}
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any], need: Need) -> Grant:
-        cores = IdSet.parse(data["cores"]).mask
-        return cls(data["rank"], data["host"], need, cores, tuple(data["gpus"]), tuple(data["nics"]))
 
 
 class Reason(NamedTuple):
@@ -133,17 +137,3 @@ _cores_of = lru_cache(maxsize=4096)(IdSet.from_mask)  # most jobs get the cores 
 
 def encode_constraint(constraint: object) -> str | None:
     return json.dumps(constraint, sort_keys=True) if constraint else None
-
-
-def _need_to_dict(need: Need) -> dict[str, Any]:
-    masks = {key: None if mask == ANY else str(IdSet.from_mask(mask)) for key, mask in zip(_MASKS, need[-2:])}
-    return {**need._asdict(), "resources": dict(need.resources), **masks}
-
-
-def _need_from_dict(data: Mapping[str, Any]) -> Need:
-    masks = {key: ANY if data[key] is None else IdSet.parse(data[key]).mask for key in _MASKS}
-    fields: dict[str, Any] = {**data, "resources": tuple(sorted(data["resources"].items())), **masks}
-    return Need(**fields)
-
-
-_MASKS = ("gpu_mask", "core_mask")

@@ -1,174 +1,186 @@
-"""What a scheduler can be asked, answered as JSON."""
+"""`status` and `why`, worked out from a snapshot of the engine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
-from rverify.placement.allocate.fit import bit_count
-from rverify.placement.allocate.reasons import node_classes
-from rverify.placement.model.policy import parse_hosts, parse_ids
-from rverify.placement.report.explain import Explainer, forecast
-from rverify.placement.schedule.queue import Job
-from rverify.placement.schedule.scheduler import Scheduler
-from rverify.placement.simulate.summary import is_local
+from rverify.placement.allocate.masks import bit_count
+from rverify.placement.model.job import EXPEDITED, Job
+from rverify.placement.model.node import GpuCondition
+from rverify.placement.model.policy import parse_hosts
+from rverify.placement.model.request import Grant
+from rverify.placement.report import records
+from rverify.placement.report.explain import Explainer
+from rverify.placement.report.forecast import forecast
+from rverify.placement.schedule.snapshot import Snapshot
+from rverify.placement.schedule.view import EngineView
 
-_FORECAST_JOBS = 20
-Reply = dict[str, Any]
-
-
-def answer(scheduler: Scheduler, now: float, question: str, arguments: Mapping[str, Any]) -> Reply:
-    if question not in QUESTIONS:
-        raise InputError(f"unknown question {quoted(question)}")
-    return QUESTIONS[question](scheduler, now, **arguments)
+_JOBS_WITH_AN_ESTIMATE = 20
 
 
-def status(scheduler: Scheduler, now: float, hosts: str | None = None, max_jobs: int | None = None) -> Reply:
-    """Nodes, GPUs, running jobs, and then up to `max_jobs` waiting ones in the order in which they would be served."""
-    pool, policy = scheduler.pool, scheduler.policy
-    ranks = list(pool.nodes if hosts is None else pool.require_hosts(parse_hosts(hosts)))
-    shown = set(ranks)
-    running = [job for job in scheduler.running.values() if any(grant.rank in shown for grant in job.grants)]
-    holders: dict[tuple[int, int | None], list[str]] = {}
-    for job in running:
-        for grant in job.grants:
-            for gpu in (None, *grant.gpus):
-                holders.setdefault((grant.rank, gpu), []).append(job.id)
-    aside = (job for job in scheduler.waiting.values() if scheduler.withheld(job))
-    waiting = list(islice(chain(scheduler.queue.in_order(), aside), max_jobs))
-    explainer = Explainer(scheduler, now)
-    starts = forecast(scheduler, now, [job.id for job in waiting[:_FORECAST_JOBS]])
-    queue = {key: getattr(policy, key) for key in ("mode", "order", "scheduling")}
-    counts = {"running": len(scheduler.running), "pending": len(scheduler.waiting)}
-    return {
-        "version": 1,
-        "time": now,
-        "queue": {**queue, "paused": scheduler.controls.paused, **counts},
-        "settings": scheduler.controls.settings,
-        "nodes": [_node(scheduler, rank, holders.get((rank, None), [])) for rank in ranks],
-        "gpus": [gpu for rank in ranks for gpu in _gpus(scheduler, rank, holders)],
-        "jobs": [_job(scheduler, job) for job in running]
-        + [_job(scheduler, job, explainer, starts) for job in waiting],
-    }
+class DriverNotes(NamedTuple):
+    """What a driver knows, and the engine does not."""
+
+    drained: Mapping[int, str] = {}  # the ranks that the resource manager has drained, with the reason
+    policy_error: str | None = None
 
 
-def why(scheduler: Scheduler, now: float, job: str) -> Reply:
-    """What a job wants, what rules out each class of node, and when it should start."""
-    if job in scheduler.running:
-        return {**_job(scheduler, scheduler.running[job]), "time": now, "position": None, "classes": []}
-    found = waiting_job(scheduler, job)
-    position = next((at for at, other in enumerate(scheduler.queue.in_order(), 1) if other is found), None)
-    request, within, _ = scheduler.demand(found)
-    return {
-        **_job(scheduler, found, Explainer(scheduler, now), forecast(scheduler, now, [job])),
-        "time": now,
-        "position": position,
-        "classes": node_classes(scheduler.pool, request, within),
-    }
+class Reporter:
+    """With a `viewer`, only that user's jobs are named or counted."""
+
+    def __init__(
+        self, snapshot: Snapshot, now: float, viewer: int | None = None, notes: DriverNotes | None = None
+    ) -> None:
+        self.engine, self.now = EngineView(snapshot), now
+        self._snapshot, self._viewer, self._notes = snapshot, viewer, notes or DriverNotes()
+        self._explainer = Explainer(self.engine, now, private=viewer is not None)
+
+    def status(
+        self, hosts: str | None = None, max_jobs: int | None = None, *, estimates: bool = True
+    ) -> records.Status:
+        """Nodes, GPUs, running jobs, and up to `max_jobs` waiting ones in the order in which they would be served."""
+        engine, policy = self.engine, self.engine.policy
+        ranks = engine.roster.nodes if hosts is None else engine.roster.require(parse_hosts(hosts))
+        holders: dict[int, list[_Holder]] = {rank: [] for rank in ranks}
+        for job in engine.running.values():
+            for grant in job.grants:
+                holders.get(grant.rank, []).append(_Holder(job, grant.gpus))
+        running = [job for job in engine.running.values() if self.shows(job)]
+        here = [job for job in running if any(grant.rank in holders for grant in job.grants)]
+        aside = (job for job in engine.waiting.values() if engine.withheld(job))
+        waiting = list(islice(filter(self.shows, chain(engine.in_order(), aside)), max_jobs))
+        starts = forecast(engine, self.now, [job.id for job in waiting[:_JOBS_WITH_AN_ESTIMATE]]) if estimates else {}
+        counts = len(running), sum(map(self.shows, engine.waiting.values()))
+        return records.Status(
+            1,
+            self.now,
+            records.QueueStatus(policy.mode, policy.order, policy.scheduling, engine.controls.paused, *counts),
+            engine.live_settings,
+            [self._node(rank, held) for rank, held in holders.items()],
+            [gpu for rank, held in holders.items() for gpu in self._gpus(rank, held)],
+            [self._job(job, starts) for job in (*here, *waiting)],
+            self._notes.policy_error,
+        )
+
+    def why(self, job_id: str) -> records.Why:
+        """What a job wants, what rules out each class of node, and when it should start."""
+        engine = self.engine
+        job = engine.running.get(job_id) or engine.waiting.get(job_id)
+        if job is None or not self.shows(job):
+            raise InputError(f"there is no job {quoted(job_id)} in the queue; see: rverify status")
+        if job.start is not None:
+            return records.Why(self._job(job, {}), self.now, None, [])
+        queue = enumerate(filter(self.shows, engine.in_order()), 1)
+        position = next((at for at, other in queue if other.id == job_id), None)
+        described = self._job(job, forecast(engine, self.now, [job_id]))
+        return records.Why(described, self.now, position, engine.node_classes(engine.demand(job)))
+
+    def shows(self, job: Job) -> bool:
+        return self._viewer is None or job.user == self._viewer
+
+    def _node_drain(self, rank: int) -> str | None:
+        host = self.engine.roster.nodes[rank].host
+        return self.engine.controls.drained_nodes.get(host, self._notes.drained.get(rank))
+
+    def _ids(self, holders: Sequence[_Holder]) -> list[str]:
+        return [holder.job.id for holder in holders if self.shows(holder.job)]
+
+    def _node(self, rank: int, holders: Sequence[_Holder]) -> records.NodeStatus:
+        state, reason = self.engine.state_of(rank), self._node_drain(rank)
+        kind = state.kind
+        return records.NodeStatus(
+            rank,
+            self.engine.roster.nodes[rank].host,
+            "down" if reason is None and rank in self._snapshot.down else _drain_state(reason, holders),
+            reason,
+            kind.weight,
+            kind.group,
+            bit_count(kind.cores),
+            bit_count(state.free),
+            kind.max_sessions or sum(each.limit for each in kind.gpus if each.enabled),
+            {name: records.Amounts(state.used("resource", name), total) for name, total in kind.resources.items()},
+            self._ids(holders),
+        )
+
+    def _gpus(self, rank: int, on_node: Sequence[_Holder]) -> Iterator[records.GpuStatus]:
+        engine, node, state = self.engine, self.engine.roster.nodes[rank], self.engine.state_of(rank)
+        drains, conditions, for_node = engine.drain_reasons(rank), engine.conditions_of(rank), self._node_drain(rank)
+        if for_node is None and rank in self._snapshot.down:
+            for_node = "the node is down"
+        for index, each in enumerate(state.kind.gpus):
+            card, whole = node.card(each.gpu), bool(state.whole >> index & 1)
+            holders = [holder for holder in on_node if card.id in holder.gpus]
+            condition = conditions.get(card.id) or GpuCondition()
+            reason = (
+                drains.get(card.id, condition.problem or for_node) if each.enabled else "the policy no longer uses it"
+            )
+            if each.enabled or holders:
+                yield records.GpuStatus(
+                    rank,
+                    node.host,
+                    card.id,
+                    each.gpu.model,
+                    each.limit if whole else state.sessions[index],
+                    each.limit,
+                    whole,
+                    each.priority,
+                    each.memory,
+                    state.memory[index],
+                    _drain_state(reason, holders),
+                    reason,
+                    self._ids(holders),
+                    card.pci,
+                    card.partition,
+                    card.uuid,
+                    condition.measured,
+                    condition.foreign_memory,
+                    condition.foreign_pids,
+                )
+
+    def _job(self, job: Job, starts: Mapping[str, float]) -> records.JobStatus:
+        engine, need = self.engine, job.request.need
+        control = engine.controls.jobs.get(job.id)
+        known = [
+            grant for grant in job.grants if grant.rank in engine.roster.nodes and grant.core_mask and grant.shares
+        ]
+        return records.JobStatus(
+            job.id,
+            job.name,
+            "running" if job.start is not None else "held" if control and control.held else "pending",
+            need.type,
+            job.priority,
+            job.user,
+            job.request.describe(),
+            records.RequestStatus(
+                job.request.least, need.cores, need.gpus, need.sessions, need.gpu_memory, need.resource
+            ),
+            job.affinity,
+            records.PinStatus(control.pin.hosts, control.pin.gpus) if control and control.pin else None,
+            job.submitted,
+            job.start,
+            job.end,
+            starts.get(job.id),
+            [records.GrantStatus(each.rank, each.host, str(each.cores), each.gpus, each.nics) for each in job.grants],
+            all(is_local(engine, grant) for grant in known) if known else None,
+            self._explainer.reason(job) if job.start is None else None,
+            job.priority + (engine.policy.job_type(need.type).priority if job.priority < EXPEDITED else 0),
+        )
 
 
-def draining_work(scheduler: Scheduler, now: float, hosts: str, gpus: str | None = None) -> Reply:
-    """The jobs still running there, and the seconds until their time limits end them (None: some have no limit)."""
-    ranks, ids = scheduler.pool.ranks_of(parse_hosts(hosts)), None if gpus is None else parse_ids(gpus)
-    jobs = [
-        job
-        for job in scheduler.running.values()
-        if any(grant.rank in ranks and (ids is None or any(gpu in ids for gpu in grant.gpus)) for grant in job.grants)
-    ]
-    ends = [job.end for job in jobs if job.end is not None]
-    return {"jobs": [job.id for job in jobs], "seconds": max([now, *ends]) - now if len(ends) == len(jobs) else None}
+class _Holder(NamedTuple):
+    job: Job
+    gpus: tuple[int, ...]
 
 
-def topology(scheduler: Scheduler, _now: float, host: str) -> Reply:
-    return scheduler.pool.nodes[scheduler.pool.require_hosts(parse_hosts(host)).first].topology.to_dict()
+def is_local(engine: EngineView, grant: Grant) -> bool:
+    """Whether each of the grant's GPUs has one of the grant's cores beside it."""
+    kind = engine.state_of(grant.rank).kind
+    return all(kind.gpus[kind.index_of[gpu]].near & grant.core_mask for gpu in grant.gpus if gpu in kind.index_of)
 
 
-QUESTIONS: dict[str, Callable[..., Reply]] = {
-    "status": status,
-    "why": why,
-    "draining": draining_work,
-    "topology": topology,
-}
-
-
-def waiting_job(scheduler: Scheduler, job: str) -> Job:
-    if job in scheduler.running:
-        raise InputError(f"job {job} is already running; only a waiting job can be held, released or pinned")
-    if job not in scheduler.waiting:
-        raise InputError(f"there is no job {quoted(job)} in the queue; see: rverify status")
-    return scheduler.waiting[job]
-
-
-def _drain_state(reason: str | None, jobs: list[str]) -> str:
-    return "up" if reason is None else "draining" if jobs else "drained"
-
-
-def _node(scheduler: Scheduler, rank: int, jobs: list[str]) -> Reply:
-    state, host = scheduler.pool.state(rank), scheduler.pool.nodes[rank].host
-    kind, reason = state.kind, scheduler.controls.drained_nodes.get(host)
-    return {
-        "rank": rank,
-        "host": host,
-        "state": "down" if reason is None and scheduler.down >> rank & 1 else _drain_state(reason, jobs),
-        "reason": reason,
-        "weight": kind.weight,
-        "group": kind.group,
-        "cores": bit_count(kind.cores),
-        "free_cores": bit_count(state.free),
-        "max_sessions": kind.max_sessions or sum(slot.limit for slot in kind.slots if slot.enabled),
-        "resources": {name: {"used": state.used("resource", name), "total": n} for name, n in kind.resources.items()},
-        "jobs": jobs,
-    }
-
-
-def _gpus(scheduler: Scheduler, rank: int, holders: Mapping[tuple[int, int | None], list[str]]) -> Iterator[Reply]:
-    state, host, controls = scheduler.pool.state(rank), scheduler.pool.nodes[rank].host, scheduler.controls
-    for_node = controls.drained_nodes.get(host, "the node is down or drained" if scheduler.down >> rank & 1 else None)
-    for index, slot in enumerate(state.kind.slots):
-        jobs, whole = holders.get((rank, slot.gpu.id), []), bool(state.whole >> index & 1)
-        reason = controls.drained_gpus.get(host, {}).get(str(slot.gpu.id), for_node)
-        if slot.enabled or jobs:
-            yield {
-                "rank": rank,
-                "host": host,
-                "id": slot.gpu.id,
-                "model": slot.gpu.model,
-                "sessions": slot.limit if whole else state.sessions[index],
-                "max_sessions": slot.limit,
-                "whole": whole,
-                "priority": slot.priority,
-                "memory": slot.memory,
-                "memory_used": state.memory[index],
-                "state": _drain_state(reason if slot.enabled else "", jobs),
-                "reason": reason if slot.enabled else "the policy no longer uses it",
-                "jobs": jobs,
-            }
-
-
-def _job(
-    scheduler: Scheduler, job: Job, explainer: Explainer | None = None, starts: Mapping[str, float] | None = None
-) -> Reply:
-    control, need, pool = scheduler.controls.jobs.get(job.id, {}), job.request.need, scheduler.pool
-    known = [grant for grant in job.grants if grant.rank in pool.nodes and grant.core_mask and grant.gpus]
-    return {
-        "id": job.id,
-        "name": job.name,
-        "state": "running" if explainer is None else "held" if control.get("held") else "pending",
-        "type": need.type,
-        "priority": job.priority,
-        "user": job.user,
-        "wants": job.request.describe(),
-        "request": {"count": job.request.least, **{key: getattr(need, key) for key in need._fields[:5]}},
-        "affinity": job.affinity,
-        "pin": control.get("pin"),
-        "submitted": job.submitted,
-        "start": job.start,
-        "end": job.end,
-        "estimated_start": (starts or {}).get(job.id),
-        "nodes": [grant.to_dict() for grant in job.grants],
-        "local": all(is_local(pool, grant) for grant in known) if known else None,
-        "reason": explainer.reason(job)._asdict() if explainer else None,
-    }
+def _drain_state(reason: str | None, holders: Sequence[_Holder]) -> str:
+    return "up" if reason is None else "draining" if holders else "drained"

@@ -10,39 +10,17 @@ import heapq
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
+from rverify.placement.model.job import EXPEDITED, Job
 from rverify.placement.model.policy import Policy
-from rverify.placement.model.request import Grant, Request
+from rverify.placement.model.request import Request
 
-DEFAULT_PRIORITY = 16
-EXPEDITED = 2**32 - 1  # what Flux gives a job of the highest urgency
 _SEARCHED_IN_ORDER = 64
 _PINNED, _EXPEDITED, _OVERDUE, _ORDINARY = range(4)
 
 Key = tuple[Any, ...]
-
-
-@dataclass(eq=False)
-class Job:
-    """A job. Times are seconds on the caller's clock; without a `duration` its end is not known."""
-
-    id: str
-    request: Request
-    name: str = "job"
-    priority: int = DEFAULT_PRIORITY
-    duration: float | None = None
-    affinity: str | None = None
-    affinity_required: bool = False
-    submitted: float = 0
-    user: int | None = None
-    slots_per_node: int = 1  # as Flux counts them, when the request is for nodes
-    sequence: int = 0  # the order of submission
-    start: float | None = None
-    end: float | None = None
-    grants: list[Grant] = field(default_factory=list)
 
 
 class Demand(NamedTuple):
@@ -78,26 +56,26 @@ class Lane:
 
 
 class Queue:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, latest_submission: float = -inf) -> None:
         self._policy = policy
         self._lanes: dict[Demand, Lane] = {}
-        self._lane_of: dict[Job, Lane] = {}
+        self._lane_of: dict[str, Lane] = {}
         self._backlog: Counter[str | None] = Counter()
-        self.latest_submission = -inf
+        self.latest_submission = latest_submission
 
     def __len__(self) -> int:
         return len(self._lane_of)
 
     def add(self, job: Job, demand: Demand) -> None:
         lane = self._lanes.get(demand) or self._lanes.setdefault(demand, Lane(demand))
-        self._lane_of[job] = lane
+        self._lane_of[job.id] = lane
         self._backlog[job.request.need.type] += 1
         self.latest_submission = max(self.latest_submission, job.submitted)
         for jobs, key in lane.entries(job):
             insort(jobs, (*key, job))
 
     def discard(self, job: Job) -> None:
-        lane = self._lane_of.pop(job, None)
+        lane = self._lane_of.pop(job.id, None)
         if lane is None:
             return
         self._backlog[job.request.need.type] -= 1

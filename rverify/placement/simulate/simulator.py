@@ -8,18 +8,22 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from functools import cache
 from math import inf
 from typing import Any, NamedTuple
 
 from rverify.base.text import plural
-from rverify.placement.allocate.pool import nodes_of
-from rverify.placement.allocate.reasons import unmatched_rules, why_never
+from rverify.placement.allocate.unmatched import unmatched_rules
+from rverify.placement.model.job import Job
+from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Grant, Reason
-from rverify.placement.report.explain import Explainer, finish_due
-from rverify.placement.schedule.queue import Job
-from rverify.placement.schedule.scheduler import Scheduler
+from rverify.placement.report.explain import Explainer
+from rverify.placement.report.forecast import finish_due
+from rverify.placement.schedule.commands import Adopt, Schedule
+from rverify.placement.schedule.decisions import Started
+from rverify.placement.schedule.engine import Engine
+from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.simulate.summary import summarize
 from rverify.topology.model import Topology
 
@@ -72,69 +76,70 @@ def place(
     progress: Callable[[int, int], None] | None = None,
 ) -> Placement:
     """Place jobs on one node, on `nodes` like nodes, or on one node for each host name."""
-    scheduler = Scheduler(nodes_of(topology, nodes), policy or Policy(), endless=True)
-    run = _Run(scheduler, jobs)
+    engine = Engine(Snapshot(nodes_of(topology, nodes), policy or Policy(), endless=True))
+    run = _Run(engine, jobs)
     run.play(progress or (lambda done, total: None))
-    explainer = Explainer(scheduler, run.now)
-    outcomes = [run.outcome(job, explainer) for job in run.jobs]
+    explainer = Explainer(engine, run.now)
+    outcomes = [run.outcome(job, explainer) for job in run.jobs.values()]
     summary = {"placed": 0, "pending": 0, "denied": 0, **Counter(job.state for job in outcomes)}
-    return Placement(
-        outcomes, {**summary, **summarize(scheduler.pool, run.jobs)}, list(unmatched_rules(scheduler.pool))
-    )
+    warnings = [str(rule) for rule in unmatched_rules(engine.roster, engine.policy)]
+    return Placement(outcomes, {**summary, **summarize(engine, list(run.jobs.values()))}, warnings)
 
 
 class _Run:
-    def __init__(self, scheduler: Scheduler, entries: Iterable[JobEntry]) -> None:
-        self.scheduler = scheduler
+    def __init__(self, engine: Engine, entries: Iterable[JobEntry]) -> None:
+        self._engine = engine
         self.now: float = 0
-        self.jobs: list[Job] = []
-        self._denied: dict[Job, Reason] = {}
-        self._awaited: dict[Job, set[str]] = {}
-        self._dependents: dict[str, list[Job]] = {}
+        self.jobs: dict[str, Job] = {}
+        self._denied: dict[str, Reason] = {}
+        self._awaited: dict[str, set[str]] = {}  # for each job, the names that it still waits for
+        self._dependents: dict[str, list[Job]] = {}  # by the name that they wait for
         self._arrivals: list[tuple[float, int, Job]] = []
+        why_never = cache(engine.why_never)
         for template, count, after in entries:
-            request = scheduler.normalized(template.request)
-            reason = why_never(scheduler.pool, request)
+            request = template.request.under(engine.policy)
+            reason = why_never(request)
             for number in range(len(self.jobs) + 1, len(self.jobs) + count + 1):
-                job = replace(template, id=str(number), sequence=number, request=request)
-                self.jobs.append(job)
+                job = template._replace(id=str(number), sequence=number, request=request)
+                self.jobs[job.id] = job
                 if reason:
-                    self._denied[job] = reason
+                    self._denied[job.id] = reason
                 elif after:
-                    self._awaited[job] = set(after)
+                    self._awaited[job.id] = set(after)
                     for name in after:
                         self._dependents.setdefault(name, []).append(job)
                 else:
                     heapq.heappush(self._arrivals, (job.submitted, number, job))
-        self._unfinished = Counter(job.name for job in self.jobs)
+        self._unfinished = Counter(job.name for job in self.jobs.values())
         self._deny_dependents()
 
     def play(self, progress: Callable[[int, int], None]) -> None:
-        scheduler, done = self.scheduler, len(self._denied)
+        engine, done = self._engine, len(self._denied)
         while True:
             while self._arrivals and self._arrivals[0][0] <= self.now:
-                scheduler.requeue(heapq.heappop(self._arrivals)[2])
-            started = len(scheduler.schedule(self.now, _BATCH))
-            done += started
+                engine.apply(Adopt(heapq.heappop(self._arrivals)[2]), self.now)
+            started = [each.job for each in engine.apply(Schedule(_BATCH), self.now) if isinstance(each, Started)]
+            self.jobs.update((job.id, job) for job in started)
+            done += len(started)
             progress(done, len(self.jobs))
-            if started == _BATCH:
+            if len(started) == _BATCH:
                 continue
-            first = next(scheduler.ending(), None)
+            first = engine.next_to_end()
             following = min(inf if first is None or first.end is None else first.end, self._next_arrival())
             if following == inf:
                 return
             self.now = following
-            for job in finish_due(scheduler, self.now):
+            for job in finish_due(engine, self.now):
                 self._release_dependents(job.name)
 
     def outcome(self, job: Job, explainer: Explainer) -> Outcome:
         if job.start is not None:
-            return Outcome(job.name, "placed", job.start, job.grants, None)
-        if job in self._denied:
-            return Outcome(job.name, "denied", None, (), self._denied[job])
-        if job not in self._awaited:
+            return Outcome(job.name, "placed", job.start, list(job.grants), None)
+        if job.id in self._denied:
+            return Outcome(job.name, "denied", None, (), self._denied[job.id])
+        if job.id not in self._awaited:
             return Outcome(job.name, "pending", None, (), explainer.reason(job))
-        name = min(self._awaited[job])
+        name = min(self._awaited[job.id])
         text = f"waits for {plural(self._unfinished[name], 'job')} named {name}, which did not end."
         return Outcome(job.name, "pending", None, (), Reason("dependency", text))
 
@@ -144,18 +149,17 @@ class _Run:
     def _release_dependents(self, name: str) -> None:
         self._unfinished[name] -= 1
         for job in self._dependents.pop(name, ()) if not self._unfinished[name] else ():
-            self._awaited[job].discard(name)
-            if not self._awaited[job] and job not in self._denied:
-                del self._awaited[job]
+            self._awaited[job.id].discard(name)
+            if not self._awaited[job.id] and job.id not in self._denied:
+                del self._awaited[job.id]
                 heapq.heappush(self._arrivals, (job.submitted, job.sequence, job))
 
     def _deny_dependents(self) -> None:
-        doomed = list(self._denied)
+        doomed = [self.jobs[job_id] for job_id in self._denied]
         while doomed:
             cause = doomed.pop()
             for job in self._dependents.pop(cause.name, ()):
-                if job not in self._denied:
-                    self._denied[job] = Reason(
-                        "dependency", f"waits for job {cause.id} ({cause.name}), which is denied."
-                    )
+                if job.id not in self._denied:
+                    text = f"waits for job {cause.id} ({cause.name}), which is denied."
+                    self._denied[job.id] = Reason("dependency", text)
                     doomed.append(job)

@@ -5,23 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rverify.placement.allocate.pool import Pool
-from rverify.placement.model.request import Grant
-from rverify.placement.schedule.queue import Job
+from rverify.placement.model.job import Job
+from rverify.placement.report.status import is_local
+from rverify.placement.schedule.view import EngineView
 
 
-def is_local(pool: Pool, grant: Grant) -> bool:
-    """Whether each of the grant's GPUs has one of the grant's cores beside it."""
-    kind = pool.state(grant.rank).kind
-    return all(kind.slots[kind.index_of[gpu]].near & grant.core_mask for gpu in grant.gpus if gpu in kind.index_of)
-
-
-def summarize(pool: Pool, jobs: Sequence[Job]) -> dict[str, Any]:
+def summarize(engine: EngineView, jobs: Sequence[Job]) -> dict[str, Any]:
     started = sorted(((job.start, job) for job in jobs if job.start is not None), key=lambda pair: pair[0])
     makespan = max((start if job.end is None else job.end for start, job in started), default=0)
     waits = [start - job.submitted for start, job in started]
     bound = [job for _, job in started if job.grants[0].gpus and job.grants[0].core_mask]
-    local = sum(all(is_local(pool, grant) for grant in job.grants) for job in bound)
+    local = sum(all(is_local(engine, grant) for grant in job.grants) for job in bound)
     homes: dict[str, str] = {}
     transfers = 0
     for _, job in started:
@@ -34,17 +28,17 @@ def summarize(pool: Pool, jobs: Sequence[Job]) -> dict[str, Any]:
         "max_wait": max(waits, default=None),
         "local_share": local / len(bound) if bound else None,
         "transfers": transfers,
-        "gpus": _gpu_use(pool, started, makespan),
+        "gpus": _gpu_use(engine, started, makespan),
     }
 
 
-def _gpu_use(pool: Pool, started: Sequence[tuple[float, Job]], makespan: float) -> list[dict[str, Any]]:
+def _gpu_use(engine: EngineView, started: Sequence[tuple[float, Job]], makespan: float) -> list[dict[str, Any]]:
     """`use` is the share of a GPU's sessions that were held, averaged over the run."""
     rows: dict[tuple[int, int], dict[str, Any]] = {
-        (rank, slot.gpu.id): {"host": node.host, "id": slot.gpu.id, "max_sessions": slot.limit, "jobs": 0, "use": 0.0}
-        for rank, node in pool.nodes.items()
-        for slot in pool.state(rank).kind.slots
-        if slot.enabled
+        (rank, each.gpu.id): {"host": node.host, "id": each.gpu.id, "max_sessions": each.limit, "jobs": 0, "use": 0.0}
+        for rank, node in engine.roster.nodes.items()
+        for each in engine.state_of(rank).kind.gpus
+        if each.enabled
     }
     for start, job in started:
         time_share = ((makespan if job.end is None else job.end) - start) / makespan if makespan else 1

@@ -1,0 +1,29 @@
+"""A job, as the engine and its drivers pass it around."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rverify.placement.model.request import Grant, Request
+
+DEFAULT_PRIORITY = 16
+EXPEDITED = 2**32 - 1  # what Flux gives a job of the highest urgency
+
+
+class Job(NamedTuple):
+    """Times are seconds on the caller's clock. Without a `duration`, its end is not known."""
+
+    id: str
+    request: Request
+    name: str = "job"
+    priority: int = DEFAULT_PRIORITY
+    duration: float | None = None
+    affinity: str | None = None
+    affinity_required: bool = False
+    submitted: float = 0
+    user: int | None = None
+    slots_per_node: int = 1  # as Flux counts them, when the request is for nodes
+    sequence: int = 0  # the order of submission, unique among jobs; the engine numbers a job that has none
+    start: float | None = None
+    end: float | None = None
+    grants: tuple[Grant, ...] = ()

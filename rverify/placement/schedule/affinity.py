@@ -1,0 +1,57 @@
+"""Keep the jobs of one key, such as the stages that work on one file, where that key last ran."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.model.job import Job
+from rverify.placement.model.request import ANY
+from rverify.rspec.idset import IdSet
+
+_MOST_KEYS = 100_000
+
+
+class Affinity:
+    def __init__(self, pool: Pool, last_host_of_key: Mapping[str, str]) -> None:
+        self.last_host_of_key = dict(last_host_of_key)
+        self._pool = pool
+        self._bound: dict[str, dict[str, None]] = {}  # the ids of the waiting jobs that must follow each key
+
+    def required_nodes(self, job: Job) -> int:
+        return self.preferred_nodes(job)[-1] if job.affinity in self.last_host_of_key and self._is_bound(job) else ANY
+
+    def preferred_nodes(self, job: Job) -> tuple[int, ...]:
+        """The node that last ran the job's key, and then that node's group."""
+        if job.affinity not in self.last_host_of_key:
+            return ()
+        ranks = self._pool.roster.ranks_on(self.last_host_of_key[job.affinity])
+        group, node = self._pool.state(ranks[0]).kind.group if ranks else None, IdSet(ranks).mask
+        return node, node if group is None else self._pool.groups[group]
+
+    def note_waiting(self, job: Job) -> None:
+        if job.affinity and self._is_bound(job):
+            self._bound.setdefault(job.affinity, {})[job.id] = None
+
+    def note_not_waiting(self, job: Job) -> None:
+        if job.affinity in self._bound:
+            self._bound[job.affinity].pop(job.id, None)
+            if not self._bound[job.affinity]:
+                del self._bound[job.affinity]
+
+    def note_running(self, job: Job) -> list[str]:
+        """Returns the waiting jobs that must now follow it to another node."""
+        if not (job.affinity and job.grants):
+            return []
+        hosts, host = self.last_host_of_key, job.grants[0].host
+        moved = hosts.pop(job.affinity, None) != host
+        hosts[job.affinity] = host
+        if len(hosts) > _MOST_KEYS:
+            del hosts[next(iter(hosts))]
+        return list(self._bound.get(job.affinity, ())) if moved else []
+
+    def _is_bound(self, job: Job) -> bool:
+        policy = self._pool.policy
+        return (
+            job.affinity_required or (policy.job_type(job.request.need.type).affinity or policy.affinity) == "require"
+        )
