@@ -1,10 +1,19 @@
 """Shorthand for driving a `FluxInstance`."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
+import pytest
 from support import RVERIFY, xml
 
+from rverify import FluxInstance
+
 MOCK = "--setattr=system.exec.test.run_duration=600s"
+TOPO_GET = "flux python -c 'import flux; print(flux.Flux().rpc(\"resource.topo-get\").get_str())'"
+needs_two_cpus = pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
+needs_flux = pytest.mark.skipif(bool(FluxInstance.missing()), reason=FluxInstance.missing() or "")
 
 
 class Flux:
@@ -69,3 +78,19 @@ def scheduled_by(scheduler):
     """Options of `flux start` and `flux alloc` that choose a scheduler module."""
     feasibility = scheduler.replace("qmanager", "feasibility")
     return [f"--conf=modules.alternatives.sched={scheduler}", f"--conf=modules.alternatives.feasibility={feasibility}"]
+
+
+def without_fluxion():
+    """An environment in which modprobe searches only flux-core's own folders."""
+    return {"FLUX_MODPROBE_PATH": ":".join(str(_modprobe_folder(name)) for name in ("datadir", "libexecdir"))}
+
+
+def with_fluxion():
+    """The usual environment, on a machine where that has Fluxion."""
+    if not any(_modprobe_folder("confdir").glob("modprobe.d/*fluxion*")):
+        pytest.skip("Fluxion is not installed")
+    return {}
+
+
+def _modprobe_folder(name):
+    return Path(subprocess.check_output(["flux", "config", "builtin", name], text=True).strip(), "modprobe")

@@ -1,13 +1,12 @@
-"""The shell plugin, and the ways of loading the plugins."""
+"""The environment that the shell plugin gives a task."""
 
 import json
-import subprocess
 
 import pytest
 from flux_support import starter
-from support import RVERIFY, limits, node, r_dict, reported, rverify, xml
+from support import RVERIFY, limits, node, r_dict
 
-from rverify import FluxInstance, IdSet, job_environment
+from rverify import IdSet, job_environment
 from rverify.binding.nics import NicChooser
 from rverify.rspec.scheduling import GpuShare, JobShare, NodeShare, with_share
 
@@ -75,7 +74,7 @@ def test_each_task_gets_the_gpu_next_to_its_cores(start):
     ("options", "expected"),
     [
         ("-n2 -g2", ["0,1,2,3"] * 2),
-        ("-n2 -g2 -o gpu-affinity=per-task", ["0,1", "2,3"]),
+        ("-n2 -c8 -g2 -o gpu-affinity=per-task", ["0,1", "2,3"]),
         ("-n2 -g1 --gpu-sessions=1 -o gpu-affinity=per-task", ["0", "1"]),
         ("-N1 --tasks-per-node=3 -o gpu-affinity=per-task", ["0,1", "3", "2"]),
         ("-N1 --tasks-per-node=8 -o gpu-affinity=per-task", list("01012323")),
@@ -105,45 +104,3 @@ def test_a_constrained_instance_counts_within_the_allocation(start):
     assert (
         "device cgroup would deny it" in flux.run("flux", "run", "-g1", "--gpu-sessions=1", "true", check=False).stderr
     )
-
-
-needs_flux = pytest.mark.skipif(bool(FluxInstance.missing()), reason=FluxInstance.missing() or "")
-
-
-@needs_flux
-def test_flux_env_makes_any_flux_start_load_the_plugins():
-    script = f'eval "$({RVERIFY} flux env)"; ' * 2 + "echo $FLUX_CLI_PLUGINPATH; flux start flux module list"
-    said = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=True).stdout
-    assert "sched-rverify" in said
-    assert ":" not in said.partition("\n")[0]
-
-
-@needs_flux
-def test_flux_start_passes_on_the_exit_status():
-    rverify("flux", "start", "--topology", xml("two-socket"), "--", "sh", "-c", "exit 7", status=7)
-
-
-def test_flux_install(flux_instance, tmp_path):
-    if FluxInstance.missing():
-        pytest.skip(FluxInstance.missing())
-    planned = reported("flux", "install", "--root", tmp_path, "--dry-run")["files"]
-    assert (len(planned), list(tmp_path.iterdir())) == (5, [])
-    rverify("flux", "install", "--root", tmp_path)
-    assert {file["action"] for file in reported("flux", "install", "--root", tmp_path)["files"]} == {"keep"}
-
-    def folder(name, up=0):
-        return str(next(tmp_path.rglob(name)).parents[up])
-
-    # A stock instance that searches the installed files, as a system instance searches its own directories.
-    installed = {
-        "FLUX_MODPROBE_PATH_APPEND": folder("rverify.toml", 1),
-        "FLUX_MODULE_PATH_PREPEND": folder("sched-rverify.py"),
-        "FLUX_CLI_PLUGINPATH": folder("rverify_gpu.py"),
-        "FLUX_SHELL_RC_PATH": folder("rverify.lua"),
-    }
-    instance = flux_instance(xml("partitions"), policy=limits(2), plugins=False, env=installed)
-    assert instance.out("flux", "run", "-g1", "--gpu-sessions=2", "printenv", "ROCR_VISIBLE_DEVICES") == "0"
-    assert json.loads(instance.out(RVERIFY, "status", "--json"))["gpus"][0]["max_sessions"] == 2
-    instance.stop()
-    rverify("flux", "install", "--root", tmp_path, "--uninstall")
-    assert not [path for path in tmp_path.rglob("*rverify*") if "__pycache__" not in path.parts]

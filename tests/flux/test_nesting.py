@@ -4,13 +4,10 @@ import json
 import os
 
 import pytest
-from flux_support import scheduled_by
-from support import RVERIFY, codes, limits, xml
+from flux_support import TOPO_GET, needs_two_cpus, scheduled_by
+from support import RVERIFY, codes, limits
 
 from rverify import parse_topology
-
-TOPO_GET = "flux python -c 'import flux; print(flux.Flux().rpc(\"resource.topo-get\").get_str())'"
-needs_two_cpus = pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
 
 
 def inside(flux, allocations, script, check=True):
@@ -109,18 +106,6 @@ def test_restriction_works_under_other_schedulers(start, scheduler):
     assert scheduler in said
     assert "sched-rverify" not in said
     assert len(said.partition("mask=")[2].split(",")) == 3
-
-
-@pytest.mark.parametrize("verify", ["drain", "warn"])
-def test_a_rank_that_lacks_a_gpu(flux_instance, tmp_path, verify):
-    (tmp_path / "site.toml").write_text(
-        f"rverify.verify = '{verify}'\n"
-        "resource = {noverify = true, config = [{hosts = 'node0', cores = '0-1', gpus = '0-3'}]}"
-    )
-    instance = flux_instance(xml("unequal"), brokers=1, options=[f"--conf={tmp_path / 'site.toml'}"])
-    finding = "rverify: gpu-missing: rank 0 (node0): GPU 3 is allocated, but the node has GPUs 0-2."
-    assert instance.out("flux", "resource", "drain", "-no", "{reason}").startswith(finding) == (verify == "drain")
-    assert finding in instance.out("flux", "dmesg")
 
 
 @needs_two_cpus

@@ -30,7 +30,9 @@ _WITHOUT_PLUGINS = """    import sys
 
     def setup(context):
         if context.modprobe.has_task("sched-rverify"):
-            context.modprobe.disable("sched-rverify")"""
+            context.modprobe.disable("sched-rverify")
+            if os.environ.get("FLUX_SCHED_MODULE") != "none":
+                context.load_modules(["sched", "feasibility"])  # again, for what the next scheduler requires"""
 
 
 def flux_command() -> str:

@@ -24,13 +24,21 @@ end
 return function(gpus, task_cores, each)
     local turns = each and math.min(each, #gpus) * #task_cores or math.max(#task_cores, #gpus)
     local seats, tasks, users, farthest = seats_of(gpus, turns), {}, {}, 0
+    local even = math.floor(turns / #task_cores)
     for _, gpu in ipairs(gpus) do users[gpu] = {} end
     for at, cores in ipairs(task_cores) do
-        tasks[at] = { has = {}, count = 0, distance = {} }
+        tasks[at] = { has = {}, count = 0, distance = {}, in_order = {} }
+        for position = (at - 1) * even + 1, math.min(at * even, #gpus) do tasks[at].in_order[gpus[position]] = true end
         for _, gpu in ipairs(gpus) do
             tasks[at].distance[gpu] = distance(gpu, cores)
             farthest = math.max(farthest, tasks[at].distance[gpu])
         end
+    end
+
+    -- The less used GPU; and of equals, the one that the task would get from Flux, which deals them in order.
+    local function is_better(task, gpu, other)
+        if #users[gpu] ~= #users[other] then return #users[gpu] < #users[other] end
+        return task.in_order[gpu] and not task.in_order[other]
     end
 
     -- Give the task one more GPU within reach. If all are taken, one of their users may move to another as near.
@@ -38,7 +46,7 @@ return function(gpus, task_cores, each)
         local best
         for _, gpu in ipairs(gpus) do
             local is_open = not task.has[gpu] and task.distance[gpu] <= reach and #users[gpu] < seats[gpu]
-            if is_open and (not best or #users[gpu] < #users[best]) then best = gpu end
+            if is_open and (not best or is_better(task, gpu, best)) then best = gpu end
         end
         if best then
             table.insert(users[best], task)
@@ -63,16 +71,15 @@ return function(gpus, task_cores, each)
         for reach = 1, farthest do
             local tried = {} -- a GPU whose users could not move stays so until some task is seated
             for _, task in ipairs(tasks) do
-                while turns > 0 and task.count < most and seat(task, reach, tried) do
+                if turns > 0 and task.count < most and seat(task, reach, tried) then
                     task.count, turns, tried = task.count + 1, turns - 1, {}
                 end
             end
         end
     end
 
-    local even = math.floor(turns / #tasks)
-    deal(even)
-    if not each then deal(even + 1) end
+    -- One at a time, so that no task takes a second near GPU before each has had its first.
+    for most = 1, each and even or even + 1 do deal(most) end
 
     local given = {}
     for at, task in ipairs(tasks) do
