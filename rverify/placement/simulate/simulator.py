@@ -12,10 +12,11 @@ from functools import cache
 from math import inf
 from typing import Any, NamedTuple
 
+from rverify.base.errors import InputError
 from rverify.base.text import plural
 from rverify.placement.allocate.unmatched import unmatched_rules
 from rverify.placement.model.job import Job
-from rverify.placement.model.node import nodes_of
+from rverify.placement.model.node import Node, nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Grant, Reason
 from rverify.placement.report.explain import Explainer
@@ -25,8 +26,10 @@ from rverify.placement.schedule.decisions import Started
 from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.simulate.summary import summarize
+from rverify.placement.simulate.timeline import Timeline, timeline_of
 from rverify.topology.model import Topology
 
+MAX_SIZE = 2_000_000
 _BATCH = 1000  # jobs between reports of progress
 
 
@@ -67,6 +70,11 @@ class Placement(NamedTuple):
         return {**self._asdict(), "jobs": [job.to_dict() for job in self.jobs]}
 
 
+class Run(NamedTuple):
+    placement: Placement
+    timeline: Timeline
+
+
 def place(
     jobs: Iterable[JobEntry],
     topology: Topology | Mapping[str, Topology],
@@ -76,18 +84,36 @@ def place(
     progress: Callable[[int, int], None] | None = None,
 ) -> Placement:
     """Place jobs on one node, on `nodes` like nodes, or on one node for each host name."""
-    engine = Engine(Snapshot(nodes_of(topology, nodes), policy or Policy(), endless=True))
-    run = _Run(engine, jobs)
+    return simulate(list(jobs), nodes_of(topology, nodes), policy or Policy(), progress).placement
+
+
+def simulate(
+    jobs: Sequence[JobEntry], nodes: Sequence[Node], policy: Policy, progress: Callable[[int, int], None] | None = None
+) -> Run:
+    engine = Engine(Snapshot(nodes, policy, endless=True))
+    run = _Player(engine, jobs)
     run.play(progress or (lambda done, total: None))
     explainer = Explainer(engine, run.now)
     outcomes = [run.outcome(job, explainer) for job in run.jobs.values()]
     summary = {"placed": 0, "pending": 0, "denied": 0, **Counter(job.state for job in outcomes)}
     warnings = [str(rule) for rule in unmatched_rules(engine.roster, engine.policy)]
-    return Placement(outcomes, {**summary, **summarize(engine, list(run.jobs.values()))}, warnings)
+    played = list(run.jobs.values())
+    timeline = timeline_of(engine, played, run.queued_at)
+    return Run(Placement(outcomes, {**summary, **summarize(engine, played, timeline)}, warnings), timeline)
 
 
-class _Run:
-    def __init__(self, engine: Engine, entries: Iterable[JobEntry]) -> None:
+def _check_size(entries: Iterable[JobEntry], nodes: int) -> None:
+    """A run keeps a record for each node of each job, and for each name that a job waits for."""
+    size = sum(entry.copies * (min(entry.job.request.least, nodes) + len(entry.after)) for entry in entries)
+    if size > MAX_SIZE:
+        raise InputError(
+            f"the job list is too large to simulate: its jobs' nodes and `after` names add up to {size:,}, "
+            f"and the limit is {MAX_SIZE:,}; split it, or lower a count"
+        )
+
+
+class _Player:
+    def __init__(self, engine: Engine, entries: Sequence[JobEntry]) -> None:
         self._engine = engine
         self.now: float = 0
         self.jobs: dict[str, Job] = {}
@@ -95,10 +121,12 @@ class _Run:
         self._awaited: dict[str, set[str]] = {}  # for each job, the names that it still waits for
         self._dependents: dict[str, list[Job]] = {}  # by the name that they wait for
         self._arrivals: list[tuple[float, int, Job]] = []
+        self.queued_at: dict[str, float] = {}
         why_never = cache(engine.why_never)
+        _check_size((entry for entry in entries if not why_never(entry.job.request)), len(engine.roster.nodes))
         for template, count, after in entries:
             request = template.request.under(engine.policy)
-            reason = why_never(request)
+            reason = why_never(template.request)
             for number in range(len(self.jobs) + 1, len(self.jobs) + count + 1):
                 job = template._replace(id=str(number), sequence=number, request=request)
                 self.jobs[job.id] = job
@@ -117,7 +145,9 @@ class _Run:
         engine, done = self._engine, len(self._denied)
         while True:
             while self._arrivals and self._arrivals[0][0] <= self.now:
-                engine.apply(Adopt(heapq.heappop(self._arrivals)[2]), self.now)
+                job = heapq.heappop(self._arrivals)[2]
+                self.queued_at[job.id] = self.now
+                engine.apply(Adopt(job), self.now)
             started = [each.job for each in engine.apply(Schedule(_BATCH), self.now) if isinstance(each, Started)]
             self.jobs.update((job.id, job) for job in started)
             done += len(started)

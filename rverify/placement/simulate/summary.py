@@ -1,4 +1,4 @@
-"""How a simulated run went: the use of each GPU, waits, locality and transfers."""
+"""How a simulated run went: the use of the GPUs, waits, locality and transfers."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import Any
 from rverify.placement.model.job import Job
 from rverify.placement.report.status import is_local
 from rverify.placement.schedule.view import EngineView
+from rverify.placement.simulate.timeline import Timeline
 
 
-def summarize(engine: EngineView, jobs: Sequence[Job]) -> dict[str, Any]:
+def summarize(engine: EngineView, jobs: Sequence[Job], timeline: Timeline) -> dict[str, Any]:
     started = sorted(((job.start, job) for job in jobs if job.start is not None), key=lambda pair: pair[0])
     makespan = max((start if job.end is None else job.end for start, job in started), default=0)
-    waits = [start - job.submitted for start, job in started]
+    waits = sorted(start - job.submitted for start, job in started)
+    peak = max(moment.held_gpus for moment in timeline.moments)
     bound = [job for _, job in started if job.grants[0].gpus and job.grants[0].core_mask]
     local = sum(all(is_local(engine, grant) for grant in job.grants) for job in bound)
     homes: dict[str, str] = {}
@@ -26,10 +28,19 @@ def summarize(engine: EngineView, jobs: Sequence[Job]) -> dict[str, Any]:
         "makespan": makespan,
         "mean_wait": sum(waits) / len(waits) if waits else None,
         "max_wait": max(waits, default=None),
+        **{f"p{percent}_wait": _percentile(waits, percent) for percent in (50, 90, 99)},
+        "allocation_ratio": timeline.mean_share(lambda moment: moment.held_gpus, makespan),
+        "peak_allocation_ratio": round(peak / timeline.gpus, 4) if timeline.gpus else None,
+        "stranded_ratio": timeline.mean_share(timeline.stranded_gpus, makespan),
         "local_share": local / len(bound) if bound else None,
         "transfers": transfers,
         "gpus": _gpu_use(engine, started, makespan),
     }
+
+
+def _percentile(ordered: Sequence[float], percent: int) -> float | None:
+    """The least of the values that this share of them does not exceed."""
+    return ordered[-(-len(ordered) * percent // 100) - 1] if ordered else None
 
 
 def _gpu_use(engine: EngineView, started: Sequence[tuple[float, Job]], makespan: float) -> list[dict[str, Any]]:
