@@ -24,7 +24,8 @@ class Nesting:
     """`brokers` has each broker's host name, in rank order."""
 
     def __init__(self, job: ResourceSet, brokers: Hostlist) -> None:
-        self._job = job.with_shared_gpus()
+        # The site's `scheduling` stays. rverify's record does not, because a scheduler would copy it to each job.
+        self._job = replace(job.with_shared_gpus(), scheduling=without_share(job.scheduling))
         self._share = read_share(job.scheduling, job.hosts)
         self._size = len(brokers)
         self._seats = None if brokers == job.hosts else _seats(job.hosts, brokers)
@@ -41,11 +42,8 @@ class Nesting:
         )
 
     def instance_r(self) -> ResourceSet:
-        """Ranks and cores count from 0, and GPUs keep their ids. Shared GPUs are ordinary ones here.
-
-        The site's `scheduling` stays. rverify's record does not, because a scheduler would copy it to each job.
-        """
-        job = replace(self._job, scheduling=without_share(self._job.scheduling)).reranked()
+        """Ranks and cores count from 0, and GPUs keep their ids. Shared GPUs are ordinary ones here."""
+        job = self._job.reranked()
         if self._seats is None:
             return job
         holdings = ((rank, self.holding(rank)) for rank in range(self._size))
