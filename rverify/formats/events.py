@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rverify.base.records import to_json
 from rverify.placement.model.identity import CardsByHost
 from rverify.placement.model.job import Job
+from rverify.placement.model.users import User
 from rverify.placement.schedule import decisions
 from rverify.placement.schedule.decisions import Decision
 
@@ -41,7 +42,7 @@ def events_for(viewer: int | None, timed: Iterable[tuple[float, Decision]]) -> I
 
 
 def _user_of(decision: Any) -> object:
-    return decision.job.user if isinstance(decision.job, Job) else decision.user
+    return decision.job.user if isinstance(decision.job, Job) else decision.owner.uid
 
 
 def _described(decision: Decision) -> _Described:
@@ -73,12 +74,17 @@ def _described(decision: Decision) -> _Described:
     if isinstance(decision, decisions.PolicyChanged):
         return _Described("policy", {})
     if isinstance(decision, decisions.Pinned):
-        return _Described("pin", {"job": decision.job, **_place(*decision.pin)})
-    return _Described("hold" if isinstance(decision, decisions.Held) else "release", {"job": decision.job})
+        return _Described("pin", {"job": decision.job, **_user(decision.owner), **_place(*decision.pin)})
+    event = "hold" if isinstance(decision, decisions.Held) else "release"
+    return _Described(event, {"job": decision.job, **_user(decision.owner)})
 
 
 def _about(event: str, job: Job, **details: object) -> _Described:
-    return _Described(event, {"job": job.id, "name": job.name, **details})
+    return _Described(event, {"job": job.id, "name": job.name, **_user(job.owner), **details})
+
+
+def _user(owner: User) -> _Json:
+    return {"user": owner.uid, "user_name": owner.name}
 
 
 def _place(hosts: str, gpus: str | None, cards: CardsByHost) -> _Json:

@@ -50,6 +50,8 @@ class ListedJob:
     after: tuple[str, ...] = key(list_of(NAME), ())
     affinity: str | None = key(NAME)
     affinity_required: bool = key(FLAG, False)
+    user: str | None = key(NAME.described("For limits, the order fair, and job types that only some may use"))
+    preemptible_after: float | None = key(DURATION)
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,8 @@ def _entry(job: ListedJob, at: int, submitted: float) -> JobEntry:
     )
     name = job.name or f"job{at + 1}"
     template = Job("", request, name, job.priority, job.duration, job.affinity, job.affinity_required, submitted)
+    if job.user or job.preemptible_after is not None:
+        template = template._replace(user_name=job.user, preemptible_after=job.preemptible_after)
     return JobEntry(template, job.count, tuple(dict.fromkeys(job.after)))
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from flux.job import JobID
 
+from rverify.base.accounts import name_of
 from rverify.base.errors import InputError
 from rverify.placement.model.job import Job
 from rverify.placement.model.jobspecs import job_from_jobspec
@@ -83,6 +84,7 @@ class Allocations:
             job = self.parse(job_id, payload["jobspec"])._replace(
                 priority=payload["priority"],
                 user=payload["userid"],
+                user_name=name_of(payload["userid"]),
                 submitted=payload["t_submit"],
                 sequence=int(flux_id),
             )

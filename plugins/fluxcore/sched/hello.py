@@ -9,6 +9,7 @@ from typing import Any
 from flux.constants import FLUX_RPC_STREAMING
 from flux.job import JobID, job_raise_async
 
+from rverify.base.accounts import name_of
 from rverify.base.errors import RverifyError
 from rverify.placement.model.job import Job
 from rverify.placement.schedule.view import EngineView
@@ -34,7 +35,11 @@ def running_jobs(handle: Any, engine: EngineView, log: Any) -> Iterator[Job]:
         if gone:  # it keeps its other nodes until it has ended
             _end(handle, flux_id, f"{r.hosts_of(gone)} (rank {gone}) has left the instance", log)
         yield job._replace(
-            priority=hello["priority"], user=hello["userid"], submitted=hello["t_submit"], sequence=int(flux_id)
+            priority=hello["priority"],
+            user=hello["userid"],
+            user_name=name_of(hello["userid"]),
+            submitted=hello["t_submit"],
+            sequence=int(flux_id),
         )
 
 

@@ -73,9 +73,17 @@ class PolicySource:
 
 
 def for_children(policy: Policy) -> PolicyData:
-    """An operator who schedules this instance by hand does not schedule the instances in its jobs."""
+    """An operator who schedules this instance by hand does not schedule the instances in its jobs.
+
+    Nor do the rules about users pass on: an instance in a job has one user, whom this instance already holds to them.
+    """
     queue = {key: value for key, value in policy.data.get("queue", {}).items() if key != "scheduling"}
-    return {**policy.data, "queue": queue}
+    types = {name: _without_users(keys) for name, keys in policy.data.get("job_types", {}).items()}
+    return {**_without_users(policy.data), "queue": queue, **({"job_types": types} if types else {})}
+
+
+def _without_users(data: PolicyData) -> PolicyData:
+    return {key: value for key, value in data.items() if key != "users"}
 
 
 def _is_private(flux_config: Mapping[str, Any]) -> bool:

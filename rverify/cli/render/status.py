@@ -28,10 +28,10 @@ def status_text(overview: Overview) -> str:
         blocks.append(table(header, map(_gpu_row, status.gpus)))
     if running := [_running_row(job, status.time) for job in status.jobs if job.state == "running"]:
         blocks.append(
-            table(("RUNNING", "NAME", "TYPE", "TIME", "WHERE"), running) + _more(overview.more_running, "jobs")
+            table(("RUNNING", "NAME", "USER", "TYPE", "TIME", "WHERE"), running) + _more(overview.more_running, "jobs")
         )
     if waiting := [_waiting_row(job, status.time) for job in status.jobs if job.state != "running"]:
-        header = ["QUEUE", "NAME", "TYPE", "PRIORITY", "WANTS", "WAITED", "STARTS", "REASON"]
+        header = ["QUEUE", "NAME", "USER", "TYPE", "PRIORITY", "WANTS", "WAITED", "STARTS", "REASON"]
         blocks.append(table(header, waiting) + _more(queue.pending - len(waiting), "jobs"))
     return "\n\n".join(blocks)
 
@@ -91,6 +91,7 @@ def _running_row(job: JobStatus, now: float) -> tuple[object, ...]:
     return (
         job.id,
         shortened(job.name, 24),
+        _user(job),
         job.type,
         format_duration(now - start) + limit,
         _where(job),
@@ -100,7 +101,7 @@ def _running_row(job: JobStatus, now: float) -> tuple[object, ...]:
 def _waiting_row(job: JobStatus, now: float) -> tuple[object, ...]:
     pin = f" (pinned to {job.pin.hosts})" if job.pin else ""
     priority = job.priority if job.effective_priority is None else job.effective_priority
-    described = (shortened(job.name, 24), job.type, priority, shortened(job.wants, 48))
+    described = (shortened(job.name, 24), _user(job), job.type, priority, shortened(job.wants, 48))
     return (
         job.id,
         *described,
@@ -108,6 +109,10 @@ def _waiting_row(job: JobStatus, now: float) -> tuple[object, ...]:
         _starts(job, now),
         (job.reason.code if job.reason else "") + pin,
     )
+
+
+def _user(job: JobStatus) -> object:
+    return shortened(job.user_name, 24) if job.user_name else job.user
 
 
 def _starts(job: JobStatus, now: float) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rverify.placement.model.request import Grant, Request
+from rverify.placement.model.users import User
 
 DEFAULT_PRIORITY = 16
 EXPEDITED = 2**32 - 1  # what Flux gives a job of the highest urgency
@@ -21,9 +22,15 @@ class Job(NamedTuple):
     affinity: str | None = None
     affinity_required: bool = False
     submitted: float = 0
-    user: int | None = None
+    user: int | None = None  # the uid, where the manager has one
     slots_per_node: int = 1  # as Flux counts them, when the request is for nodes
     sequence: int = 0  # the order of submission, unique among jobs; the engine numbers a job that has none
     start: float | None = None
     end: float | None = None
     grants: tuple[Grant, ...] = ()
+    user_name: str | None = None
+    preemptible_after: float | None = None  # once it has run this long, a job of higher priority may end it
+
+    @property
+    def owner(self) -> User:
+        return User(self.user, self.user_name)

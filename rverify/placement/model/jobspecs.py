@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from rverify.base.errors import InputError
+from rverify.base.units import parse_duration
 from rverify.placement.model.job import Job
 from rverify.placement.model.job_options import ATTRIBUTE, read_options
 from rverify.placement.model.request import Request, encode_constraint
@@ -40,4 +42,15 @@ def job_from_jobspec(job_id: str, data: Any, flatten_levels: bool = False) -> Jo
         affinity=options.get("affinity_key"),
         affinity_required=options.get("affinity_required", False),
         slots_per_node=per_node,
+        preemptible_after=_preemptible_after(spec.system.get("preemptible-after")),
     )
+
+
+def _preemptible_after(value: object) -> float | None:
+    """RFC 14 has seconds. `-S preemptible-after=5m` arrives as text, which flux-accounting reads too."""
+    if value is None or str(value).lower() in ("inf", "infinity"):
+        return None
+    try:
+        return parse_duration(f"{value:f}" if isinstance(value, float) else value)
+    except InputError as error:
+        raise InputError(f"preemptible-after: {error.message}") from None

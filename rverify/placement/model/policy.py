@@ -17,12 +17,13 @@ from rverify.base.errors import InputError
 from rverify.base.keys import DURATION, FLAG, NAME, SIZE, inline, key, list_of, mapping_of, one_of, record, whole
 from rverify.base.limits import MAX_DEVICE_ID, MAX_GPUS
 from rverify.binding.nics import MaxHca, parse_max_hca
+from rverify.placement.model.users import USER_NAMES, User, UserRule
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu
 
 MODES = ("load", "priority", "pack")
-ORDERS = ("priority", "backlog", "latest-stage")
+ORDERS = ("priority", "backlog", "latest-stage", "fair")
 SCHEDULING = ("automatic", "semi-automatic", "manual")
 
 
@@ -134,6 +135,10 @@ class JobType:
     mode: str | None = key(one_of(MODES))
     priority: int = key(RANK, 0)
     affinity: str | None = key(_AFFINITY)
+    users: frozenset[str] | None = key(USER_NAMES)
+
+    def is_open_to(self, user: User) -> bool:
+        return self.users is None or not self.users.isdisjoint(user.spellings)
 
 
 @dataclass(frozen=True)
@@ -170,6 +175,7 @@ class Policy:
     data: Mapping[str, Any] = field(default_factory=lambda: {"version": 1}, compare=False, repr=False)
     # New keys go below, since callers may give the fields above by position.
     mps_threads: bool = key(FLAG.described("Cap a shared job's MPS threads at its sessions over the limit"), False)
+    users: tuple[UserRule, ...] = key(list_of(record(UserRule)).described("Later rules override earlier ones"), ())
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Policy:
@@ -193,7 +199,7 @@ def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any
         if isinstance(value, Mapping):
             result[name] = merged(base.get(name, {}), value)
         else:
-            result[name] = [*base.get(name, ()), *value] if name == "nodes" else value
+            result[name] = [*base.get(name, ()), *value] if name in ("nodes", "users") else value
     return result
 
 

@@ -38,13 +38,17 @@ def _split(values: PolicyData, roster: Roster) -> Iterator[Setting]:
             names_cards = key in _ID_KEYS_OF_A_TYPE and len(roster.hosts) == 1
             cards = roster.cards(roster.hosts, IdSet(parse_id_list(value))) if names_cards else {}
             yield Setting({"job_types": {name: {key: value}}}, cards)
+    for rule in values.get("users", ()):
+        yield Setting({"users": [rule]})
     for key, value in values.items():
-        if key not in ("nodes", "job_types"):
+        if key not in ("nodes", "job_types", "users"):
             yield Setting({key: value})
 
 
 def _subject(setting: Setting) -> object:
     """What a setting applies to and which keys it sets, without their values."""
+    if "users" in setting.values:
+        return ("users", *((str(rule.get("names")), *sorted(rule)) for rule in setting.values["users"]))
     if "nodes" not in setting.values:
         return _key_paths(setting.values)
     (rule,) = setting.values["nodes"]

@@ -101,6 +101,8 @@ class JobStatus(NamedTuple):
     local: Optional[bool]
     reason: Optional[Reason]
     effective_priority: Optional[int] = None  # with its type's added
+    user_name: Optional[str] = None
+    preemptible_after: Optional[float] = None
 
 
 class Status(NamedTuple):

@@ -168,6 +168,8 @@ class Reporter:
             all(is_local(engine, grant) for grant in known) if known else None,
             self._explainer.reason(job) if job.start is None else None,
             job.priority + (engine.policy.job_type(need.type).priority if job.priority < EXPEDITED else 0),
+            job.user_name,
+            job.preemptible_after,
         )
 
 

@@ -9,6 +9,7 @@ from rverify.placement.model.identity import Card, CardsByHost
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import Node
 from rverify.placement.model.request import Reason
+from rverify.placement.model.users import User
 
 
 class Queued(NamedTuple):
@@ -80,17 +81,17 @@ class PolicyChanged(NamedTuple):
 
 class Held(NamedTuple):
     job: str
-    user: int | None
+    owner: User
 
 
 class Released(NamedTuple):
     job: str
-    user: int | None
+    owner: User
 
 
 class Pinned(NamedTuple):
     job: str
-    user: int | None
+    owner: User
     pin: Pin
 
 

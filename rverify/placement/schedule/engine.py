@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from rverify.placement.model.controls import Controls, JobControl
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import GpuCondition
+from rverify.placement.model.users import User
 from rverify.placement.schedule import commands, decisions, steering
 from rverify.placement.schedule.commands import Command
 from rverify.placement.schedule.decisions import Decision
@@ -182,13 +183,13 @@ class Engine(EngineView):
     def _hold(self, command: commands.Hold, now: float) -> _Decisions:
         job = self.waiting_job(command.job)
         self._set_job_control(job.id, self._control_of(job.id)._replace(held=True))
-        return [decisions.Held(job.id, job.user)]
+        return [decisions.Held(job.id, job.owner)]
 
     @_handles(commands.Release)
     def _release(self, command: commands.Release, now: float) -> _Decisions:
         job = self.waiting_job(command.job)
         self._set_job_control(job.id, steering.released(self._control_of(job.id)))
-        return [decisions.Released(job.id, job.user)]
+        return [decisions.Released(job.id, job.owner)]
 
     @_handles(commands.PinJob)
     def _pin(self, command: commands.PinJob, now: float) -> _Decisions:
@@ -199,7 +200,7 @@ class Engine(EngineView):
         job_id, job = command.pin.job, self.waiting.get(command.pin.job)
         pin = steering.checked_pin(self._cluster, command.request.under(self.policy), command.pin)
         self._set_job_control(job_id, self._control_of(job_id)._replace(held=False, pin=pin))
-        return [decisions.Pinned(job_id, job.user if job else None, pin)]
+        return [decisions.Pinned(job_id, job.owner if job else User(), pin)]
 
     def _steer(self, controls: Controls) -> None:
         if self._cluster.set_controls(controls):
