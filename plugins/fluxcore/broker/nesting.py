@@ -54,7 +54,8 @@ class Nesting:
             for name, ranks in job.properties.items()
         }
         hosts = Hostlist(job.hosts[position] for position in positions)
-        return replace(job, groups=groups, hosts=hosts, properties=properties, scheduling=None)
+        scheduling = job.scheduling if self._size == len(job.ranks) else None  # it describes undivided nodes
+        return replace(job, groups=groups, hosts=hosts, properties=properties, scheduling=scheduling)
 
     def shares(self) -> list[NodeShare] | None:
         """Each broker's sessions, memory and counted resources, if sched-rverify granted the job."""
