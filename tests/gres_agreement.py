@@ -68,7 +68,7 @@ class CaseCluster(SlurmCluster):
         (self.folder / "node.xml").write_text(xml)
         self.env["HWLOC_XMLFILE"] = str(self.folder / "node.xml")
         node = parse_topology(xml)
-        gpus = (replace(gpu, device_files=(f"{self.folder}/dev/nvidia{gpu.id}",), memory=1 << 34) for gpu in node.gpus)
+        gpus = (replace(gpu, device_files=(f"{self.folder}/dev/nvidia{gpu.id}",)) for gpu in node.gpus)
         return replace(node, gpus=tuple(gpus))
 
 
@@ -97,7 +97,7 @@ def what_is_wrong(cluster):
         asked = ":".join([name, *type_, "1" if is_shared else count])  # a job's shares are on one GPU
         if cluster.run("sbatch", "--test-only", f"--gres={asked}", "--wrap=true", check=False).returncode:
             yield f"no job can have {asked}; the node has {shown}"
-        if is_shared and sum(map(int, re.findall(rf"{name}(?::\w+)?:([0-9]+)", shown))) < int(count):
+        if is_shared and sum(map(int, re.findall(rf"{name}(?::[\w.]+)?:([0-9]+)(?:,|$)", shown))) < int(count):
             yield f"{entry} was declared; the node has {shown}"
     yield from other_files(cluster)
     yield from other_shares(cluster)

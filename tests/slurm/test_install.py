@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, reported, rverify, write, xml
+from support import ROOT, RVERIFY, reported, rverify, write, xml
+
+from rverify import Card, Machine, synthesize
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def contents(site):
 
 def test_a_dry_run_changes_nothing_and_uninstall_restores_every_byte(site):
     before = contents(site)
-    assert len(install(site, "--dry-run")) == 6
+    assert len(install(site, "--dry-run")) == 7
     assert contents(site) == before
     install(site)
     assert {file["action"] for file in install(site)} == {"keep"}
@@ -121,3 +123,98 @@ def test_hooks_that_the_release_installed_run_after_an_upgrade(site):
     assert "export CUDA_DEVICE_ORDER=PCI_BUS_ID" in hook(site, "task-prolog", CUDA_VISIBLE_DEVICES="1").stdout
     install(site, "--uninstall")
     assert before.items() <= contents(site).items()
+
+
+def unhooked(site, *flags):
+    findings = json.loads(
+        subprocess.run([RVERIFY, "slurm", "lint", site, "--json", *flags], capture_output=True).stdout
+    )
+    return " ".join(each["message"] for each in findings["findings"] if each["code"].startswith("hook"))
+
+
+def append(path, text):
+    path.write_text(f"{path.read_text()}\n{text}\n")
+
+
+@pytest.mark.parametrize("is_included_first", [False, True])
+def test_include_leaves_slurm_conf_alone_and_a_second_run_changes_nothing(site, is_included_first):
+    if is_included_first:
+        append(site / "slurm.conf", "Include rverify-hooks.conf")
+    before = contents(site)
+    install(site, "--include")
+    assert before.items() <= contents(site).items()
+    if not is_included_first:
+        assert "End it with: Include rverify-hooks.conf" in unhooked(site)
+        append(site / "slurm.conf", "Include rverify-hooks.conf")
+    assert {file["action"] for file in install(site, "--include") + install(site)} == {"keep"}
+    assert unhooked(site) == ""
+    assert hook(site, "task-prolog").stdout.split() == ["task"]
+    install(site, "--uninstall")
+    assert ("Prolog" in (site / "rverify-hooks.conf").read_text(), unhooked(site)) == (False, "")
+
+
+def test_include_is_refused_over_an_edited_slurm_conf(site):
+    install(site)
+    assert "first run with --uninstall" in rverify("slurm", "install", site, "--include", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "release", "said"),
+    [
+        ("TaskProlog=/site/new", "24.11", "this TaskProlog comes after rverify's"),
+        ("Prolog=/site/new", "22.05", "this Prolog comes after rverify's"),
+        ("Prolog=/site/new", "24.11", ""),
+        ("HealthCheckInterval=0", "24.11", "no health check runs"),
+        ("HealthCheckNodeState=ALLOC,CYCLE", "24.11", "none resumes"),
+    ],
+)
+def test_lint_notices_a_later_line_that_unhooks(site, line, release, said):
+    install(site)
+    append(site / "slurm.conf", line)
+    found = unhooked(site, "--slurm-version", release)
+    assert (said in found, bool(found)) == (True, bool(said))
+
+
+def test_lint_notices_a_slurm_conf_that_was_put_back_and_a_script_that_is_gone(site):
+    before = (site / "slurm.conf").read_text()
+    install(site)
+    (site / "rverify/prolog").chmod(0o644)
+    assert "so every job drains its node" in unhooked(site)
+    write(site / "slurm.conf", before)
+    assert "does not name them for HealthCheckProgram, Prolog, TaskProlog, Epilog" in unhooked(site)
+
+
+def test_lint_notices_a_site_script_that_changed_under_the_include(site):
+    append(site / "slurm.conf", "Include rverify-hooks.conf")
+    install(site)
+    write(site / "hooks.conf", "TaskProlog=/site/new")
+    assert "/site/new does not run" in unhooked(site)
+
+
+def intel_node(site, lines, partitions):
+    cards = [Card(n, "intel", partitions=partitions) for n in (0, 1)]
+    write(site / "gres.conf", "".join(f"Name=gpu {line.format(site)}\n" for line in lines))
+    write(site / "slurm.conf", f"NodeName=n Gres=gpu:{len(lines)}\n")
+    places = ("--state-dir", site / "tables", "--log", site / "log")
+    rverify("slurm", "install", site, "--topology", write(site / "n.xml", synthesize(Machine(cards=cards))), *places)
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+@pytest.mark.parametrize(
+    ("lines", "hierarchy"),
+    [
+        (["File={}/nvidia0", "File={}/nvidia1"], "COMPOSITE"),
+        ([f"MultipleFiles={{0}}/nvidia{n // 2},{{0}}/task" for n in range(4)], "FLAT"),
+    ],
+)
+def test_intels_hierarchy_follows_gres_conf_whatever_the_dump_has(site, lines, hierarchy, partitions):
+    intel_node(site, lines, partitions)
+    assert hook(site, "prolog", SLURM_JOB_ID="1", SLURM_JOB_GPUS=str(len(lines) - 1)).returncode == 0
+    assert f"export ZE_FLAT_DEVICE_HIERARCHY={hierarchy}" in hook(site, "task-prolog", ZE_AFFINITY_MASK="1").stdout
+    assert not (site / "log").exists()
+
+
+def test_the_policys_nics_bound_those_of_the_task_prolog(site):
+    install(site, "--policy", write(site / "policy.yaml", {"nodes": [{"nics": ["mlx5_3"]}]}))
+    hook(site, "prolog", SLURM_JOB_ID="1")
+    assert "export UCX_NET_DEVICES=mlx5_3:1" in hook(site, "task-prolog", CUDA_VISIBLE_DEVICES="0").stdout

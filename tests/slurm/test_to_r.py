@@ -107,3 +107,12 @@ def test_gpus_without_files_have_no_index():
 
 def test_a_job_id_is_never_passed_on_as_an_option():
     assert "is not a Slurm job id" in rverify("slurm", "to-r", "--", "--help", status=2).stderr
+
+
+def test_mig_instances_of_one_card_are_different_gpus(tmp_path):
+    conf = write(tmp_path / "slurm.conf", "NodeName=node[0-1] Sockets=2 CoresPerSocket=8 ThreadsPerCore=2 Gres=gpu:3")
+    instances = (f"MultipleFiles=/dev/nvidia0,/dev/nvidia-cap{n},/dev/nvidia-cap{n + 1}" for n in (12, 21))
+    write(tmp_path / "gres.conf", "".join(f"Name=gpu {files}\n" for files in (*instances, "File=/dev/nvidia1")))
+    texts = (recorded("26.05", case) for case in ("unlike", "merged"))
+    done = (rverify("slurm", "to-r", "--from", "-", "--conf", conf, stdin=text) for text in texts)
+    assert [row[2] for each in done for row in held(ResourceSet.from_dict(json.loads(each.stdout)))] == ["1", "0", "2"]

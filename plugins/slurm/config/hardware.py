@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -13,6 +14,9 @@ from rverify.plugins.slurm.config.node_config import NodeConfig
 from rverify.rspec.idset import IdSet
 from rverify.topology.faults import ERROR, WARNING, Fault
 from rverify.topology.model import LOST, UNHEALTHY, Topology
+from rverify.verify.health import health_faults
+
+_DIVISIBLE = re.compile("MI[3-9][0-9]{2}|Aqua Vanjaram", re.IGNORECASE)  # AMD's cards that have partitions
 
 
 def unusable_indexes(config: NodeConfig, topology: Topology) -> IdSet:
@@ -33,12 +37,7 @@ def missing_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
         has = named_ids("GPU", topology.gpu_ids) + (files and own and f" ({own})")
         offered = named_ids("GPU", ids) + (files and f" ({files})")
         yield Fault("gpu-missing", ERROR, ids, f"Slurm offers {offered}, but the node has {has}.")
-    for gpu in (gpu for gpu in topology.gpus if gpu.id in config.offered):
-        problem = f": {gpu.problem.rstrip('.')}." if gpu.problem else "."
-        if gpu.state == LOST:
-            yield Fault("gpu-lost", ERROR, IdSet([gpu.id]), f"the driver cannot reach {gpu.describe()}{problem}")
-        elif gpu.state == UNHEALTHY:
-            yield Fault("gpu-unhealthy", ERROR, IdSet([gpu.id]), f"{gpu.describe()} is unhealthy{problem}")
+    yield from health_faults(gpu for gpu in topology.gpus if gpu.id in config.offered)
     yield from _missing_cpus(config, topology, sum(len(core.pus) for core in topology.cores))
 
 
@@ -54,12 +53,21 @@ def against_hardware(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
 
 
 def _missing(config: NodeConfig) -> IdSet:
+    unmatched = IdSet(at for at, match in enumerate(config.matches) if match.basis == MISSING)
+    return IdSet() if not unmatched or config.topology is None or _doubt(config, config.topology) else unmatched
+
+
+def _doubt(config: NodeConfig, topology: Topology) -> str | None:
+    """Why the node may have more GPUs than its topology shows."""
+    if any(fault.code == "driver-failed" for fault in topology.doubts):
+        return "its driver did not answer"
     if any(fault.code == "mig-unknown" for fault in config.registration.faults):
-        return IdSet()
-    tiles = sum(gpu.tiles for gpu in config.topology.gpus) if config.topology else 0
-    if config.autodetect and len(config.gpus) <= tiles:  # Level Zero may show slurmd each tile
-        return IdSet()
-    return IdSet(at for at, match in enumerate(config.matches) if match.basis == MISSING)
+        return "hwloc does not show MIG instances"
+    if config.autodetect and len(config.gpus) <= sum(gpu.tiles for gpu in topology.gpus):
+        return "Level Zero may show slurmd each tile"
+    divisible = [gpu for gpu in topology.gpus if gpu.vendor == "amd" and _DIVISIBLE.search(gpu.model or "MI300")]
+    is_bare = bool(divisible) and all(gpu.backend == "pci" for gpu in divisible)
+    return "hwloc alone does not show AMD's partitions" if is_bare and len(config.gpus) >= 2 * len(divisible) else None
 
 
 def _missing_cpus(config: NodeConfig, topology: Topology, present: int) -> Iterator[Fault]:
@@ -88,6 +96,10 @@ def _unlisted(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
 
 
 def _guessed_files(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
+    doubt = _doubt(config, topology) if any(match.basis == MISSING for match in config.matches) else None
+    if doubt and not any(fault.code == "mig-unknown" for fault in config.registration.faults):
+        text = f"Slurm offers {plural(len(config.gpus), 'GPU')} and the topology has {len(topology.gpus)}, but {doubt}."
+        yield Fault("gpu-file-guessed", WARNING, IdSet(), f"{text} To be sure, dump the node with: rverify dump")
     odd = [gpu for gpu, match in zip(config.gpus, config.matches) if match.basis == BY_ORDER]
     if odd:
         ids = config.ids_of(odd)

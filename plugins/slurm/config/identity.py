@@ -35,6 +35,16 @@ class Match(NamedTuple):
 
 
 def identify(devices: Sequence[Device], node: Topology | None) -> list[Match]:
+    """Lines that repeat a file are the tiles of one card, which a topology may have as one GPU."""
+    if node is None or len(devices) <= len(node.gpus):
+        return _identify(devices, node)
+    keys = [device.own_file or at for at, device in enumerate(devices)]
+    cards = dict(zip(keys, devices))
+    matches = dict(zip(cards, _identify(list(cards.values()), node)))
+    return [matches[key] for key in keys]
+
+
+def _identify(devices: Sequence[Device], node: Topology | None) -> list[Match]:
     presumed = _presumed_ids(devices)
     if node is None or not node.has_io:
         return [Match(ids, GUESSED) for ids in presumed]
@@ -61,12 +71,7 @@ def identify(devices: Sequence[Device], node: Topology | None) -> list[Match]:
     for at in (at for at in unsure if at not in matches and not node.stamped):
         basis = BY_ORDER if devices[at].card_minor is not None else GUESSED
         claim(at, next((unit for unit in free if _could_be(devices[at], unit[0])), None), basis)
-    # Lines that repeat a file are tiles of one card.
-    of_file = {devices[at].own_file: match for at, match in matches.items() if devices[at].files}
-    return [
-        matches.get(at) or of_file.get(device.own_file) or Match(presumed[at], MISSING)
-        for at, device in enumerate(devices)
-    ]
+    return [matches.get(at) or Match(presumed[at], MISSING) for at in range(len(devices))]
 
 
 def with_instances(node: Topology, devices: Sequence[Device]) -> Topology:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rverify.base.text import natural_key
 from rverify.plugins.slurm.config.devices import CONTROL_FILES
 from rverify.plugins.slurm.config.gres_lines import ENV_FLAGS, NO_ENV
+from rverify.plugins.slurm.config.identity import MISSING
 from rverify.plugins.slurm.config.node_config import NodeConfig
 from rverify.rspec.idset import IdSet
 from rverify.topology.faults import ERROR, WARNING, Fault
@@ -41,6 +42,8 @@ def _order(config: NodeConfig) -> Iterator[Fault]:
         if files != sorted(files, key=natural_key):
             text = f"{config.autodetect} sorts the GPUs again, so the order of the lines is no preference."
             yield Fault("gpu-order-ignored", WARNING, ids, text)
+    elif any(match.basis == MISSING for match in config.matches):
+        return  # the id of a missing GPU says nothing about the order
     elif config.ids != sorted(config.ids):
         yield from _reordered(config)
     elif ids.last >= len(config.ids_at(range(len(ids)))) and all(gpu.card_minor is not None for gpu in config.gpus):

@@ -10,7 +10,7 @@ from rverify.topology.model import Gpu, Topology
 
 def is_from_driver(gpu: Gpu) -> bool:
     """Whether the vendor's own library described it, which would have shown its MIG instances too."""
-    return bool(gpu.device_files and gpu.memory) and gpu.backend != "pci"
+    return bool(gpu.device_files) and gpu.backend != "pci"
 
 
 def sharing_a_file(gpus: Iterable[Gpu]) -> list[list[Gpu]]:

@@ -23,7 +23,7 @@ _WAS = "#rverify-runs: "
 _INTERVAL = 300
 _INCLUDE_HEAD = "# Written by `rverify slurm install --include`. Include it at the end of slurm.conf.\n"
 _UNLESS_SLURM_RUNS_THEM = """\
-# slurm.conf still names the site's Prolog. From 24.05 Slurm runs each that is named, and before that only the last.
+# slurm.conf still names the site's script. From 24.05 Slurm runs each that is named, and before that only the last.
 release=$({scontrol} --version | /usr/bin/tr -cd 0-9 | /usr/bin/cut -c1-4)
 [ "${{release:-0}}" -ge 2405 ] || """
 _HEAD = """#!/bin/sh
@@ -70,13 +70,20 @@ def hook_files(
     edited[Path(conf_path)] += f"\n{_BEGIN}\n{block}{_END}\n"
     scontrol = shutil.which("scontrol", path=programs) or "/usr/bin/scontrol"
     stored = settings._replace(conf=conf_path, path=f"{os.path.dirname(scontrol)}:/usr/bin:/bin")
-    prologs = _site_calls(site["Prolog"])
-    if include and site["Prolog"]:
-        prologs = f"{_UNLESS_SLURM_RUNS_THEM.format(scontrol=quote(scontrol))}{{ {prologs}; }}"
+
+    def all_of(key: str) -> str:
+        calls = _site_calls(site[key])
+        return (
+            f"{_UNLESS_SLURM_RUNS_THEM.format(scontrol=quote(scontrol))}{{ {calls}; }}"
+            if include and site[key]
+            else calls
+        )
+
     scripts = (
         _root_script(_site_calls(site["HealthCheckProgram"][-1:]), ours[0], settings, is_prolog=False),
-        _root_script(prologs, ours[0], settings, is_prolog=True),
+        _root_script(all_of("Prolog"), ours[0], settings, is_prolog=True),
         _task_script(site["TaskProlog"][-1:], settings),
+        _epilog_script(all_of("Epilog")),
     )
     # The scripts come first, so that slurm.conf never names one that is not there.
     named = {own_file: f"{_INCLUDE_HEAD}{block}"} if include else edited
@@ -112,7 +119,7 @@ def _with_hooks_set_aside(text: str, path: str, site: dict[str, list[str]]) -> s
         site[_KEYS[key]] += filter(None, [value])
         return re.sub("^", _WAS, found[0], flags=re.MULTILINE)
 
-    pattern = rf"^(?:[^#\n]*[ \t])?({'|'.join(_KEYS)})[ \t]*=(?:[^\n]*\\\r?\n)*[^\n]*"
+    pattern = rf"^(?:[^#\n]*?[ \t])??({'|'.join(_KEYS)})[ \t]*=(?:[^\n]*\\\r?\n)*[^\n]*"
     return re.sub(pattern, set_aside, text, flags=re.MULTILINE | re.IGNORECASE)
 
 
@@ -150,4 +157,17 @@ def _task_script(site: Sequence[str], settings: HookSettings) -> str:
 table={quote(settings.state_dir)}/"$SLURMD_NODENAME".json
 [ -r "$table" ] && {quote(sys.executable)} -I -S {program} "$table"
 {_site_calls(site)}
+"""
+
+
+def _epilog_script(site_calls: str) -> str:
+    return f"""{_HEAD}
+{site_calls}
+status=$?
+
+# What `rverify run` kept for this job. The user owns the folder above it, so it is removed as that user, not as root.
+state="/tmp/rverify-$SLURM_JOB_UID/slurm-$SLURM_JOB_ID"
+[ -d "$state" ] && PATH=/usr/bin:/bin timeout -k 2 10 \\
+    setpriv --reuid "$SLURM_JOB_UID" --regid "$SLURM_JOB_GID" --clear-groups rm -rf --one-file-system "$state"
+exit $status
 """

@@ -17,13 +17,13 @@ from rverify.base.errors import InputError, RverifyError
 from rverify.base.files import write_atomic
 from rverify.base.limits import MAX_GPUS
 from rverify.base.text import named_ids, printable
-from rverify.binding.nics import MaxHca, parse_max_hca
+from rverify.binding.nics import parse_max_hca
 from rverify.plugins.slurm.config.conf import SlurmConf
 from rverify.plugins.slurm.config.hardware import missing_hardware, unusable_indexes
 from rverify.plugins.slurm.config.node_config import NodeConfig
 from rverify.plugins.slurm.hooks.node_state import NodeState
 from rverify.plugins.slurm.hooks.settings import JOB_MUST_NOT_RUN, HookSettings
-from rverify.plugins.slurm.hooks.task_table import task_table
+from rverify.plugins.slurm.hooks.task_table import NicChoice, task_table
 from rverify.plugins.slurm.jobs.nodes import REASON_PREFIX
 from rverify.rspec.idset import IdSet
 from rverify.topology.live import live_topology
@@ -48,7 +48,7 @@ def run_hook(settings: HookSettings, host: str, job: str, job_gpus: str, site_fa
     given = IdSet.coerce(job_gpus if re.fullmatch(r"[0-9,]{0,1000}", job_gpus) else "", MAX_GPUS)
     unusable = given & (gone | unusable_indexes(config, config.topology))
     if faults:
-        reason = " ".join(f"{fault.code}: {fault.detail}" for fault in faults)
+        reason = " ".join(f"{fault.code}: {fault.detail.splitlines()[0]}" for fault in faults)
         log(f"{host}: {REASON_PREFIX}{reason}")
         if settings.drain:
             node.drain(reason)
@@ -56,7 +56,10 @@ def run_hook(settings: HookSettings, host: str, job: str, job_gpus: str, site_fa
         log(f"{host}: job {job} was given {named_ids('GPU', config.ids_at(unusable))}, so it does not start")
         return JOB_MUST_NOT_RUN
     _write_task_table(settings, config)
-    if settings.drain and not (faults or job or site_failed) and node.resume():
+    doubts = [doubt.detail for doubt in config.topology.doubts if doubt.code == "driver-failed"]
+    if doubts and not job:
+        log(f"{host}: neither drained nor resumed on this: {' '.join(doubts)}")
+    if settings.drain and not (faults or doubts or job or site_failed) and node.resume():
         log(f"{host}: is sound again, and takes jobs")
     return 0
 
@@ -79,19 +82,21 @@ def _about_files(config: NodeConfig, gone: IdSet) -> Fault:
     return Fault("gpu-missing", ERROR, config.ids_at(gone), f"the device file {', '.join(files)} is gone.")
 
 
-def _max_hca(settings: HookSettings) -> MaxHca:
+def _nic_choice(settings: HookSettings, host: str) -> NicChoice:
     """The flag, else the policy, else `closest`: exporting the closest NICs is what the TaskProlog is for."""
-    if settings.max_hca_per_gpu or not settings.policy:
-        return parse_max_hca(settings.max_hca_per_gpu or "closest")
+    if not settings.policy:
+        return NicChoice(parse_max_hca(settings.max_hca_per_gpu or "closest"))
     from rverify.formats.policy_file import load_policy
 
     policy = load_policy(settings.policy)
-    return policy.max_hca_per_gpu if "max_hca_per_gpu" in policy.data else "closest"
+    of_policy = policy.max_hca_per_gpu if "max_hca_per_gpu" in policy.data else "closest"
+    named = [rule.settings.nics for rule in policy.nodes if rule.applies_to(host) and rule.settings.nics is not None]
+    return NicChoice(parse_max_hca(settings.max_hca_per_gpu or of_policy), named[-1] if named else None)
 
 
 def _write_task_table(settings: HookSettings, config: NodeConfig) -> None:
     """All that the TaskProlog needs, so that it parses no XML and asks nobody."""
-    table = task_table(config, _max_hca(settings))
+    table = task_table(config, _nic_choice(settings, config.host))
     folder = Path(settings.state_dir)
     folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     if folder.stat().st_uid != os.geteuid() or folder.stat().st_mode & 0o022:

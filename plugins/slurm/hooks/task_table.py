@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rverify.binding import fabrics, intel
 from rverify.binding.nics import MaxHca, NicChooser
@@ -16,14 +16,20 @@ from rverify.topology.model import Gpu, Topology
 VERSION = 2
 
 
-def task_table(config: NodeConfig, max_hca: MaxHca) -> dict[str, object]:
+class NicChoice(NamedTuple):
+    max_hca: MaxHca
+    named: Sequence[str] | None = None  # the policy's `nics`
+
+
+def task_table(config: NodeConfig, choice: NicChoice) -> dict[str, object]:
     """As JSON."""
     assert config.topology is not None
     topology, files = as_in_masks(config, config.topology), gpu_files(config)
-    chooser, use = NicChooser(topology), Counter[str]()
+    chooser, use = NicChooser(topology, choice.named), Counter[str]()
+    max_hca, exports = choice.max_hca, choice.max_hca != "inf" or choice.named is not None
     gpus = []
     for gpu in topology.gpus:
-        names = () if max_hca == "inf" else chooser.choose([gpu.id], max_hca, use if isinstance(max_hca, int) else None)
+        names = chooser.choose([gpu.id], max_hca, use if isinstance(max_hca, int) else None) if exports else ()
         use.update(names)
         nics: dict[str, list[str]] = {}
         for nic in map(topology.nic, names):

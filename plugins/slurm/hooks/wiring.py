@@ -14,7 +14,8 @@ from rverify.rspec.idset import IdSet
 from rverify.topology.faults import WARNING, Fault
 
 FOLDER, SETTINGS_FILE, INCLUDE_FILE = "rverify", "hooks.json", "rverify-hooks.conf"  # beside slurm.conf
-SCRIPTS = {"HealthCheckProgram": "health-check", "Prolog": "prolog", "TaskProlog": "task-prolog"}
+SCRIPTS = {"HealthCheckProgram": "health-check", "Prolog": "prolog", "TaskProlog": "task-prolog", "Epilog": "epilog"}
+_FAIL_A_NODE = ("Prolog", "Epilog")  # and of each, later releases run all that are named
 _AGAIN = "Run `rverify slurm install` again"
 
 
@@ -32,20 +33,21 @@ def wiring_faults(conf: SlurmConf, release: Release | None) -> Iterator[Fault]:
         for line in conf.lines_of(key.lower()):
             script = Path(line.values[key.lower()])
             if script == folder / name and not os.access(script, os.X_OK):
-                effect = "every job drains its node" if key == "Prolog" else "it fails"
+                effect = "every job drains its node" if key in _FAIL_A_NODE else "it fails"
                 yield line.fault("hook-missing", f"{script} is gone or not executable, so {effect}. {_AGAIN}.")
     if not settings_path(conf).exists():
         return
-    unnamed = [key for key in SCRIPTS if not any(_is_ours(line, key) for line in conf.lines_of(key.lower()))]
+    installed = [key for key, name in SCRIPTS.items() if (folder / name).exists()]
+    unnamed = [key for key in installed if not any(_is_ours(line, key) for line in conf.lines_of(key.lower()))]
     if unnamed:
         awaits_include = folder.with_name(INCLUDE_FILE).exists() and not is_included(conf)
         cure = f"End it with: Include {INCLUDE_FILE}" if awaits_include else f"{_AGAIN}."
         text = f"the hooks are in {folder}, but slurm.conf does not name them for {', '.join(unnamed)}. {cure}"
         yield Fault("hooks-unhooked", WARNING, IdSet(), text)
-    for key in (key for key in SCRIPTS if key not in unnamed):
-        if key != "Prolog" or releases.judged(release) < releases.SEVERAL_PROLOGS:
+    for key in (key for key in installed if key not in unnamed):
+        if key not in _FAIL_A_NODE or releases.judged(release) < releases.SEVERAL_PROLOGS:
             yield from _overridden(conf, key, folder / SCRIPTS[key])
-    if "HealthCheckProgram" not in unnamed:
+    if "HealthCheckProgram" in set(installed) - set(unnamed):
         yield from _never_checked(conf)
 
 

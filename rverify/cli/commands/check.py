@@ -12,6 +12,7 @@ from rverify.cli.options.common import PATH, json_option
 from rverify.cli.options.inputs import one_stdin, topologies_or_live
 from rverify.cli.render.terminal import finish_with_report
 from rverify.rspec.resource_set import load_resource_set
+from rverify.topology.model import Topology
 from rverify.topology.reader import load_topology
 from rverify.verify.check import check
 from rverify.verify.findings import Report
@@ -71,7 +72,14 @@ def check_command(
 def _current_job(topology: str | None) -> Report:
     from rverify.plugins.current_job import check_current_job
 
-    return check_current_job(os.environ, load_topology(topology) if topology else None)
+    given = topologies_or_live(topology) if topology else None
+    if given is None or isinstance(given, Topology):
+        return check_current_job(os.environ, given)
+    name = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    host = name if name in given else name.partition(".")[0]
+    if host not in given:
+        raise InputError(f"there is no {host}.xml for this node", topology)
+    return check_current_job(os.environ, given[host])
 
 
 def _saved_environment(path: str) -> dict[str, str]:

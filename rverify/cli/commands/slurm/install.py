@@ -23,7 +23,7 @@ _DEFAULTS = HookSettings()
 @click.command("install")
 @click.argument("slurm_conf", type=PATH, required=False)
 @click.option("--topology", type=PATH, metavar="XML|DIR", help="Have the hooks read this, not the live node.")
-@click.option("--policy", type=PATH, metavar="FILE", help="Have the hooks take max_hca_per_gpu from this.")
+@click.option("--policy", type=PATH, metavar="FILE", help="Have the hooks take max_hca_per_gpu and nics from this.")
 @click.option("--max-hca-per-gpu", type=MAX_HCA, help="The NICs that the TaskProlog exports. Default: closest.")
 @click.option("--warn-only", is_flag=True, help="Log findings, and drain nothing.")
 @click.option("--timeout", type=click.IntRange(1), default=_DEFAULTS.timeout, metavar="SECONDS", help="Default: 30.")
@@ -47,7 +47,7 @@ def install_command(
     uninstall: bool,
     as_json: bool,
 ) -> None:
-    """Put the health check, the Prolog and the TaskProlog in place.
+    """Put the health check, the Prolog, the TaskProlog and the Epilog in place.
 
     Scripts that slurm.conf already names keep running.
 

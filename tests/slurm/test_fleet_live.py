@@ -1,0 +1,202 @@
+"""A real Slurm of unlike nodes, under the hooks."""
+
+import json
+import os
+import shutil
+import time
+
+import pytest
+from slurm_support import cancel_all, held_gpus, hybrid_xml, replace_dump, submit, with_driver_facts
+from support import RVERIFY, codes, write, xml
+
+from rverify import Card, Machine, synthesize
+from rverify.local.directory import default_state_dir
+from rverify.topology.driver_stamps import DriverStamp
+from rverify.topology.presets import PRESETS
+
+EVERY_SECOND = {"HealthCheckInterval": "1"}
+POLICY = {
+    "nodes": [
+        {"gpus": [{"vendor": "amd", "type_name": "mi"}]},
+        {"hosts": "n[1-2]", "weight": 5, "gpus": [{"type_name": "fast"}]},
+    ]
+}
+
+
+@pytest.fixture(scope="module")
+def shared_fleet(module_slurm_cluster, tmp_path_factory):
+    dumps = tmp_path_factory.mktemp("dumps")
+    for host, machine in {"n1": "two-socket", "n2": "two-socket", "mig": "mig", "cpx": "partitions"}.items():
+        shutil.copy(xml(machine), dumps / f"{host}.xml")
+    write(dumps / "hybrid.xml", hybrid_xml())
+    write(dumps / "cpu.xml", synthesize(Machine(1, 4)))
+    return module_slurm_cluster(dumps, policy=POLICY, hooks=True, constrain_devices=True)
+
+
+@pytest.fixture
+def fleet(shared_fleet):
+    yield shared_fleet
+    cancel_all(shared_fleet)
+
+
+def reason(cluster, host):
+    return cluster.out("sinfo", "-h", f"-n{host}", "-o%E")
+
+
+def after_health_checks(cluster, host):
+    """Each check writes the node's table anew, and does so before it asks the controller."""
+    for _ in range(3):
+        (table := cluster.folder / f"tables/{host}.json").unlink(missing_ok=True)
+        cluster.wait_until(table.exists, "a health check")
+
+
+def health_check(cluster, *hosts):
+    """As slurmd runs it. Six nodes that checked themselves every second would starve a small machine."""
+    for host in hosts:
+        cluster.run(cluster.folder / "rverify/health-check", env={"SLURMD_NODENAME": host})
+
+
+def audit(cluster):
+    return json.loads(cluster.run(RVERIFY, "slurm", "audit", "--json", check=False).stdout)
+
+
+def test_every_kind_of_node_comes_up_and_stays_up(fleet):
+    health_check(fleet, *fleet.hosts)
+    assert fleet.node_states() == ["idle"] * 6
+    assert not (fleet.folder / "hooks.log").exists()
+    for gres, host in {"gpu:mi:6": "cpx", "gpu:1g.5gb:2": "mig", "gpu:1": "n1"}.items():
+        assert fleet.out("srun", f"--gres={gres}", "printenv", "SLURMD_NODENAME") == host
+
+
+def test_mig_jobs_hold_their_own_instances(fleet):
+    jobs = [submit(fleet, "-wmig", f"--gres=gpu:{name}:1", wait=True) for name in ["3g.20gb"] * 3 + ["1g.5gb"] * 2]
+    assert sorted(held_gpus(fleet, job) for job in jobs) == ["0", "2", "3", "5", "6"]
+    assert codes(audit(fleet)) == {}
+
+
+@pytest.mark.parametrize(
+    ("host", "gres", "gpus"), [("mig", "gpu:2g.10gb:1", "1"), ("cpx", "gpu:2", "0-1"), ("hybrid", "gpu:1", "0")]
+)
+def test_check_in_a_step_takes_a_folder_of_dumps(fleet, host, gres, gpus):
+    check = (RVERIFY, "check", "--topology", fleet.folder / "xml", "--json")
+    report = json.loads(fleet.run("srun", f"-w{host}", f"--gres={gres}", *check, check=False).stdout)
+    assert (codes(report), report["allocation"][0]["gpus"]) == ({}, gpus), report
+
+
+def test_a_mig_node_stays_up_where_hwloc_shows_only_its_cards(slurm_cluster):
+    cluster = slurm_cluster(xml("mig"), nodes=1, hooks=True, constrain_devices=True, settings=EVERY_SECOND)
+    cards = PRESETS["mig"]._replace(cards=[card._replace(mig=()) for card in PRESETS["mig"].cards])
+    replace_dump(cluster, "node0", synthesize(cards))
+    after_health_checks(cluster, "node0")
+    check = (RVERIFY, "check", "--topology", cluster.node_xml("node0"), "--json")
+    report = json.loads(cluster.run("srun", "--gres=gpu:2g.10gb:1", *check, check=False).stdout)
+    assert (codes(report), report["allocation"][0]["gpus"]) == ({}, "1"), report
+    assert (reason(cluster, "node0"), (cluster.folder / "hooks.log").exists()) == ("none", False)
+
+
+def test_a_lost_gpu_drains_and_the_node_resumes_but_never_from_anothers_drain(fleet):
+    sound = fleet.node_xml("n1").read_text()
+    lost = with_driver_facts(PRESETS["two-socket"], nvml2=DriverStamp(state="lost", problem="it fell off the bus"))
+    fleet.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=new cables")
+    job = submit(fleet, "-wn1", "--gres=gpu:4", wait=True)
+    fleet.run("srun", f"--jobid={job}", "true")  # its Prolog has run
+    for host in ("n1", "n2"):
+        replace_dump(fleet, host, lost)
+    health_check(fleet, "n1", "n2")
+    assert reason(fleet, "n1").startswith("rverify: gpu-lost: GPU 2")
+    report = audit(fleet)
+    assert codes(report) == {"gpu-lost": "2", "gpu-missing": "2", "node-drained": ""}
+    assert f"job {job} holds GPU 2" in json.dumps(report)
+    for host in ("n1", "n2"):
+        replace_dump(fleet, host, sound)
+    health_check(fleet, "n1", "n2")
+    assert (reason(fleet, "n1"), reason(fleet, "n2")) == ("none", "new cables")
+    assert (codes(audit(fleet)), "node-closed" in codes(audit(fleet), "warning")) == ({}, True)
+    fleet.run("scontrol", "update", "NodeName=n2", "State=RESUME")
+
+
+def test_slurmds_own_health_checks_drain_and_resume(slurm_cluster):
+    cluster = slurm_cluster(xml("two-socket"), nodes=1, hooks=True, settings=EVERY_SECOND)
+    replace_dump(cluster, "node0", xml("unequal").read_text())
+    cluster.wait_until(lambda: cluster.node_states() == ["drained"], "the drain")
+    replace_dump(cluster, "node0", xml("two-socket").read_text())
+    cluster.wait_until(lambda: cluster.node_states() == ["idle"], "the node to resume")
+
+
+def test_audit_asks_the_controller_twice_however_many_jobs_run(fleet, tmp_path):
+    for _ in range(8):
+        submit(fleet, "--gres=gpu:1", wait=True)
+    real = shutil.which("scontrol", path=fleet.env["PATH"])
+    write(tmp_path / "scontrol", f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nexec {real} "$@"\n').chmod(0o755)
+    said = fleet.run(RVERIFY, "slurm", "audit", env={"PATH": f"{tmp_path}:{fleet.env['PATH']}"}).stdout
+    assert said.startswith("checked 6 nodes and 8 running jobs\n")
+    assert len((tmp_path / "calls").read_text().splitlines()) == 2
+
+
+def test_audit_finds_files_that_the_controller_has_not_read_and_a_gpu_given_twice(slurm_cluster):
+    gres = "".join(f"Name=gpu File={{dev}}/nvidia{gpu} # rverify GPU {gpu}\n" for gpu in range(3))
+    cluster = slurm_cluster(xml("unequal"), nodes=1, gres=gres, node={"Gres": "gpu:3"})
+    for _ in range(3):
+        submit(cluster, "--gres=gpu:1", wait=True)
+    write(cluster.conf, cluster.conf.read_text().replace("gpu:3", "gpu:2"))
+    write(cluster.folder / "gres.conf", gres.format(dev=cluster.folder / "dev").partition("\n")[2])
+    assert codes(audit(cluster)) == {"config-stale": "", "gpu-given-twice": "2"}
+
+
+def test_audit_names_a_node_that_slurm_refused(slurm_cluster):
+    cluster = slurm_cluster(xml("two-socket"), nodes=1, node={"Gres": "gpu:5"})
+    assert set(codes(audit(cluster))) == {"node-invalid", "gres-count-mismatch"}
+
+
+def test_a_job_that_the_prolog_stops_is_held(slurm_cluster):
+    cluster = slurm_cluster(xml("two-socket"), hooks=True, nodes=1)
+    cluster.wait_until((cluster.folder / "tables/node0.json").exists, "the first health check")
+    time.sleep(1)  # for that check to end
+    replace_dump(cluster, "node0", with_driver_facts(PRESETS["two-socket"], nvml0=DriverStamp(state="unhealthy")))
+    submit(cluster, "--gres=gpu:4")
+    cluster.wait_until(lambda: "held" in cluster.out("squeue", "-ho%r").lower(), "the hold")
+    assert reason(cluster, "node0").startswith("rverify: gpu-unhealthy")
+
+
+@pytest.mark.parametrize("constrain", [False, True])
+def test_check_passes_for_one_gpu_of_a_mixed_node(slurm_cluster, tmp_path, constrain):
+    node = write(tmp_path / "node.xml", synthesize(Machine(cards=[Card(0), Card(0, "amd", model="Other")])))
+    cluster = slurm_cluster(node, nodes=1, hooks=True, constrain_devices=constrain)
+    for type_, gpu in {"synthetic_gpu": "0", "other": "1"}.items():
+        done = cluster.run("srun", f"--gres=gpu:{type_}:1", RVERIFY, "check", "--topology", node, "--json", check=False)
+        report = json.loads(done.stdout)
+        # Without the cgroup, the mask of the second GPU is 1, and its vendor has only a GPU 0.
+        assert set(codes(report)) == ({"env-mismatch"} if gpu == "1" and not constrain else set()), report
+        assert report["allocation"][0]["gpus"] == gpu
+
+
+def test_the_order_of_the_types_in_gres_is_the_order_of_the_gpus(slurm_cluster):
+    gres = "Name=gpu Type=a File={dev}/nvidia[0-1]\nName=gpu Type=b File={dev}/nvidia2\n"
+    cluster = slurm_cluster(xml("unequal"), nodes=1, gres=gres, node={"Gres": "gpu:b:1,gpu:a:2"})
+    job = submit(cluster, "--gres=gpu:b:1", wait=True)
+    mask = cluster.out("srun", f"--jobid={job}", "printenv", "CUDA_VISIBLE_DEVICES")
+    assert (held_gpus(cluster, job), mask, set(codes(audit(cluster)))) == ("2", "0", {"gpu-order-unsafe"})
+
+
+def test_the_sites_prolog_runs_once_beside_the_included_hooks(slurm_cluster, tmp_path):
+    script = write(tmp_path / "site", f"#!/bin/sh\necho ran >> {tmp_path}/runs\n")
+    script.chmod(0o755)
+    cluster = slurm_cluster(xml("two-socket"), nodes=1, settings={"Prolog": str(script)})
+    places = ("--state-dir", cluster.folder / "tables", "--log", tmp_path / "log", "--topology", xml("two-socket"))
+    cluster.run(RVERIFY, "slurm", "install", "--include", *places)
+    write(cluster.conf, f"{cluster.conf.read_text()}Include rverify-hooks.conf\n")
+    cluster.run("scontrol", "reconfigure")
+    cluster.wait_until(lambda: "mlx5" in cluster.run("srun", "--gres=gpu:1", "env", check=False).stdout, "the hooks")
+    (tmp_path / "runs").unlink()
+    cluster.run("srun", "true")
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+def test_the_state_directory_of_run_goes_with_the_job(fleet):
+    run = f"HWLOC_XMLFILE={xml('two-socket')} {RVERIFY} run -- true && touch ran && sleep 600"
+    job = submit(fleet, "-wn1", "--gres=gpu:1", script=run)
+    fleet.wait_until((fleet.folder / "ran").exists, "the run")
+    state = default_state_dir({"SLURM_JOB_ID": job})
+    assert os.listdir(state)
+    cancel_all(fleet)
+    assert not state.exists()
