@@ -117,9 +117,10 @@ def other_shares(cluster):
     """Each GPU that gres.conf gives a count must have it at the controller."""
     for name in {entry.partition(":")[0] for entry in cluster.case.meant} & {"shard", "mps"}:
         written = []
-        for line in (line for line in cluster.case.named(name) if "File" in line):
-            files = int(last[1]) + 1 if (last := re.search(r"-([0-9])\]", line["File"])) else 1
-            written += [int(line.get("Count", str(files)).replace("1K", "1024")) // files] * files
+        lines = ({key.lower().rstrip("s"): text for key, text in line.items()} for line in cluster.case.named(name))
+        for line in (line for line in lines if "file" in line):
+            files = int(last[1]) + 1 if (last := re.search(r"-([0-9])\]", line["file"])) else 1
+            written += [int(line.get("count", str(files)).replace("1K", "1024")) // files] * files
         state = re.split(r"gres/\w+: state for", cluster.log().rpartition(f"gres/{name}: state for")[2])[0]
         counts = [int(count) for count in re.findall(r"topo_gres_cnt_avail\[[0-9]+\]:([0-9]+)", state)]
         if written and sorted(filter(None, counts)) != sorted(filter(None, written)):

@@ -51,9 +51,9 @@ def after_health_checks(cluster, host):
 
 
 def health_check(cluster, *hosts):
-    """As slurmd runs it. Six nodes that checked themselves every second would starve a small machine."""
-    for host in hosts:
-        cluster.run(cluster.folder / "rverify/health-check", env={"SLURMD_NODENAME": host})
+    """From a job, which sees the device files. Six nodes that checked every second would starve a small machine."""
+    checks = (f"SLURMD_NODENAME={host} {cluster.folder}/rverify/health-check" for host in hosts)
+    cluster.run("srun", "-wcpu", "sh", "-c", ";".join(checks))
 
 
 def audit(cluster):
