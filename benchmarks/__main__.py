@@ -6,10 +6,11 @@ import os
 import platform
 import sys
 
-from benchmarks import allocator, flux_speed, nesting, pipeline, scaling, startup
+from benchmarks import allocator, drivers, flux_speed, nesting, pipeline, scaling, startup
 
 SUITES = {
     "startup": startup.run,
+    "drivers": drivers.run,
     "allocator": allocator.run,
     "scaling": scaling.run,
     "pipeline": pipeline.run,

@@ -28,11 +28,11 @@ from benchmarks.measure import (
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        python = _installed(Path(folder, "venv"))
+        python = installed_python(Path(folder, "venv"))
         print_goals([*_check(python, Path(folder)), _task_prolog(python, Path(folder))])
 
 
-def _installed(venv: Path) -> Path:
+def installed_python(venv: Path) -> Path:
     """A Python with rverify as a wheel leaves it. An editable install would slow down `python -c pass` as well."""
     command(sys.executable, "-m", "venv", "--without-pip", venv)()
     (packages,) = venv.glob("lib/python*/site-packages")

@@ -2,7 +2,7 @@ import os
 import shutil
 
 import pytest
-from driver_support import Box, build_nvml
+from driver_support import Hardware, build_nvml
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -30,9 +30,9 @@ def stand_in_nvml(tmp_path_factory):
 
 
 @pytest.fixture
-def box(tmp_path, monkeypatch, stand_in_nvml):
+def hardware(tmp_path, monkeypatch, stand_in_nvml):
     """Made-up hardware, which is the live machine of every command that the test starts."""
-    made_up = Box(tmp_path, stand_in_nvml)
+    made_up = Hardware(tmp_path, stand_in_nvml)
     for name, value in made_up.env.items():
         monkeypatch.setenv(name, value)
     return made_up

@@ -64,7 +64,7 @@ def build_nvml(folder):
     return folder
 
 
-class Box:
+class Hardware:
     """A machine of which hwloc knows only PCI addresses. `env` makes it the live one."""
 
     def __init__(self, folder, nvml=None):

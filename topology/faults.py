@@ -16,3 +16,7 @@ class Fault(NamedTuple):
     severity: str
     ids: IdSet
     detail: str
+
+    @property
+    def line(self) -> str:
+        return f"{self.code}: {' '.join(self.detail.split())}"

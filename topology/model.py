@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.rspec.idset import IdSet
+from rverify.topology.drivers.states import FAULT_CODES
 from rverify.topology.drivers.states import GPU_STATES as GPU_STATES
 from rverify.topology.drivers.states import HIDDEN as HIDDEN
 from rverify.topology.drivers.states import LOST as LOST
@@ -71,6 +72,7 @@ class Gpu:
     state: str = OK  # what the driver found when the topology was taken
     problem: str | None = None  # why it is lost or unhealthy
     alias: str | None = None  # a MIG instance's older name, MIG-GPU-<its card's UUID>/<instance ids>
+    from_driver: bool = False  # its driver described it, so its card is known to be divided as it says
 
     @property
     def is_mig(self) -> bool:
@@ -91,6 +93,11 @@ class Gpu:
         """What is wrong with a lost or unhealthy GPU, as a sentence without its full stop."""
         cause = self.problem or "the driver gave no cause"
         return f"{self.describe()} is {self.state}: {cause}" if self.state in (LOST, UNHEALTHY) else None
+
+    @property
+    def finding(self) -> str | None:
+        """The trouble under its code, as the reason why no job may start on it."""
+        return self.trouble and f"{FAULT_CODES[self.state]}: {self.trouble}"
 
     def describe(self) -> str:
         """`GPU 1 (Tesla V100, 0004:05:00.0)`."""

@@ -145,6 +145,7 @@ def _with_driver(gpu: Gpu, found: FoundGpu) -> Gpu:
         state=said.state,
         problem=said.problem,
         alias=said.alias,
+        from_driver=True,
         inferred=said.inferred,
         uuid_only=said.uuid_only,
     )

@@ -3,6 +3,7 @@
 [rverify]
 verify = "drain"          # or "warn", or "off"
 restrict = true
+health-period = 5         # seconds between questions to the GPU drivers; 0 asks none
 policy-file = "/etc/flux/gpus.yaml"   # or an [rverify.policy] table
 """
 
@@ -20,8 +21,20 @@ from rverify.base.text import quoted, suggestion
 
 PYTHON_VARIABLE = "RVERIFY_PYTHON"
 VERIFY = ("drain", "warn", "off")
-_KINDS = {"verify": str, "restrict": bool, "policy": dict, "policy-file": str}
-_WANTED = {"verify": "drain, warn or off", "restrict": "true or false", "policy": "a table", "policy-file": "a path"}
+_KINDS: Mapping[str, type | tuple[type, ...]] = {
+    "verify": str,
+    "restrict": bool,
+    "policy": dict,
+    "policy-file": str,
+    "health-period": (int, float),
+}
+_WANTED = {
+    "verify": "drain, warn or off",
+    "restrict": "true or false",
+    "policy": "a table",
+    "policy-file": "a path",
+    "health-period": "a number of seconds, or 0",
+}
 _SECONDS = 30
 
 
@@ -30,6 +43,7 @@ class Config(NamedTuple):
     restrict: bool | None = None
     policy: Mapping[str, Any] | None = None
     policy_file: str | None = None
+    health_period: float | None = None
     constrained: bool = False  # jobs run in device cgroups
 
 
@@ -40,7 +54,11 @@ def read_config(flux_config: Mapping[str, Any]) -> Config:
     for key, value in table.items():
         if key not in _KINDS:
             raise InputError(f"unknown key rverify.{key}{suggestion(key, _KINDS)}", "Flux's config")
-        if not isinstance(value, _KINDS[key]) or (key == "verify" and value not in VERIFY):
+        if (
+            not isinstance(value, _KINDS[key])
+            or (key == "verify" and value not in VERIFY)
+            or (key == "health-period" and table[key] < 0)
+        ):
             raise InputError(f"rverify.{key} must be {_WANTED[key]}, not {quoted(value)}", "Flux's config")
     if "policy" in table and "policy-file" in table:
         raise InputError("give rverify.policy or rverify.policy-file, not both", "Flux's config")

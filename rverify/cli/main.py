@@ -12,11 +12,20 @@ from rverify.base.text import printable
 _AFTER_SIGINT, _AFTER_SIGPIPE = 130, 141
 
 
+def _ask_drivers_ahead(words: list[str]) -> None:
+    """Every `run` needs their answers, and they can work while the command is imported."""
+    if words[:1] == ["run"] and not any(word.startswith("--topology") for word in words):
+        from rverify.topology.drivers.asking import ask_ahead
+
+        ask_ahead()
+
+
 def main() -> None:
     # Imports are most of a short command's time, and looking for garbage among them, at start and at exit, finds none.
     gc.disable()
     try:
         try:
+            _ask_drivers_ahead(sys.argv[1:])
             from rverify.cli.group import load_typed_command, run_typed_command
 
             load_typed_command(sys.argv[1:])

@@ -1,45 +1,124 @@
-"""The drivers' word on the GPUs of a ledger."""
+"""The drivers' word on the GPUs of a ledger.
+
+health.json holds each GPU's last finding. It stands while a driver fails, and tells what is news.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import json
+import os
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from rverify.base.errors import RverifyError
-from rverify.local.ledger import Ledger
-from rverify.topology.drivers import processes
-from rverify.topology.drivers.answer import Answer
-from rverify.topology.drivers.readings import is_this_machine, read_gpus
-from rverify.topology.drivers.usage import Account, account, tenants
-from rverify.topology.model import Topology
+from rverify.base.files import write_atomic
+from rverify.placement.model.conditions import bookings_by_rank, condition_of
+from rverify.placement.model.job import Job
+from rverify.placement.model.node import GpuCondition, Measured
+from rverify.topology.drivers import asking, processes, readings
+from rverify.topology.drivers.answer import Answer, Use
+from rverify.topology.drivers.lineup import has_a_card_in_common
+from rverify.topology.drivers.usage import tenants
+from rverify.topology.live import XML_VARIABLE
+from rverify.topology.model import HIDDEN, Gpu, Topology
 
-_ANY_JOB = "any"
-_LAUNCHERS = ("flux-shell", "slurmstepd", "rverify")
+JOB_VARIABLE = "RVERIFY_JOB_ID"
+RECHECK_SECONDS = 2.0  # while jobs wait
 
-
-class OutsideView(NamedTuple):
-    records: Mapping[str, Topology]  # the node as the ledger remembers it, by the ledger's path
-    accounts: Mapping[int, Account]
-
-
-def look_from_outside(state_dir: Path, node: Topology, answers: Sequence[Answer]) -> OutsideView:
-    """For `doctor`, to which a job of any ledger or resource manager accounts for a process."""
-    records = {}
-    with contextlib.suppress(RverifyError, OSError):  # there may be no ledger
-        remembered = Ledger(state_dir).remembered_node()
-        if remembered and is_this_machine(remembered[0], answers):
-            records[str(state_dir)] = remembered[0]
-    accounts = {}
-    for gpu, device in read_gpus(node, answers).items():
-        if device.use:
-            on_gpu = tenants(device.use, _any_job)
-            booked = {_ANY_JOB: 0} if any(tenant.jobs for tenant in on_gpu) else {}
-            accounts[gpu] = account(device.use.memory, on_gpu, booked)
-    return OutsideView(records, accounts)
+_VERSION = 1
+_FRESH_SECONDS, _SECONDS_AFTER_A_FAILURE = 1.0, 30.0
 
 
-def _any_job(pid: int) -> Iterator[str]:
-    if any(processes.name(each) in _LAUNCHERS for each in processes.lineage(pid)):
-        yield _ANY_JOB
+class Health:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / "health.json"
+        self._answers: Sequence[Answer] = ()
+        self._good_until = 0.0
+
+    def ask(self, topology: Topology | None = None) -> Sequence[Answer]:
+        """Call before taking the ledger's lock, because a driver can hang. Answers of the last second serve again.
+
+        No driver is asked about a `topology` that cannot be told to be this machine's.
+        """
+        if topology and not any(gpu.uuid or gpu.from_driver for gpu in topology.gpus):
+            asking.withdraw()
+        elif time.monotonic() >= self._good_until:
+            self._answers = asking.ask_drivers()
+            has_failed = any(answer.failure for answer in self._answers)
+            self._good_until = time.monotonic() + (_SECONDS_AFTER_A_FAILURE if has_failed else _FRESH_SECONDS)
+        return self._answers
+
+    def expire(self) -> None:
+        """A job has ended, perhaps because its GPU failed."""
+        if not self.failures:
+            self._good_until = 0.0
+
+    @property
+    def failures(self) -> list[str]:
+        return [f"the {answer.vendor} driver {answer.failure}" for answer in self._answers if answer.failure]
+
+    @property
+    def has_drivers(self) -> bool:
+        return bool(self._answers)
+
+    def contradicts(self, discovered: Topology) -> bool:
+        is_another_machine = os.environ.get(XML_VARIABLE) and not any(
+            has_a_card_in_common(answer, discovered.gpus) for answer in self._answers
+        )
+        return not is_another_machine and readings.is_outdated(discovered, self._answers)
+
+    def current(self, topology: Topology) -> Topology:
+        """With the present health and link state, for binding. It is not to be remembered."""
+        answers = self._about(topology)
+        return readings.with_live_ports(readings.with_health(topology, answers)) if answers else topology
+
+    def last_conditions(self, topology: Topology) -> dict[int, GpuCondition]:
+        try:
+            stored = json.loads(self._file.read_bytes())
+            findings = dict(stored["findings"]) if stored["version"] == _VERSION else {}
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}  # the next answer replaces it
+        return {gpu.id: GpuCondition(findings[_key(gpu)]) for gpu in topology.gpus if _key(gpu) in findings}
+
+    def conditions(
+        self, topology: Topology, running: Iterable[Job], last: Mapping[int, GpuCondition]
+    ) -> dict[int, GpuCondition]:
+        answers = self._about(topology)
+        devices, booked = readings.read_gpus(topology, answers), bookings_by_rank(running, [0]).get(0, {})
+        conditions = {}
+        for gpu in readings.with_health(topology, answers).gpus if answers else topology.gpus:
+            if gpu.id in devices and gpu.state != HIDDEN:
+                use = devices[gpu.id].use or Use()
+                measured = Measured(use.memory, use.utilization)
+                conditions[gpu.id] = condition_of(gpu.finding, measured, tenants(use, _jobs_of), booked.get(gpu.id, {}))
+            elif gpu.id in last and (answers or self.failures):
+                conditions[gpu.id] = GpuCondition(last[gpu.id].problem)
+            elif gpu.finding:  # as the file has it
+                conditions[gpu.id] = GpuCondition(gpu.finding)
+        return conditions
+
+    def store(self, topology: Topology, conditions: Mapping[int, GpuCondition]) -> None:
+        findings = {_key(topology.gpu(id_)): each.problem for id_, each in conditions.items() if each.problem}
+        write_atomic(self._file, json.dumps({"version": _VERSION, "findings": findings}), 0o644)
+
+    def _about(self, topology: Topology) -> Sequence[Answer]:
+        is_ours = readings.is_this_machine(topology, self._answers)
+        return readings.for_whole_node(topology, self._answers) if is_ours else ()
+
+
+def stand_in_digest() -> int | None:
+    """What tells one stand-in for hwloc's view from another."""
+    with contextlib.suppress(KeyError, OSError):
+        return zlib.crc32(Path(os.environ[XML_VARIABLE]).read_bytes())
+    return None
+
+
+def _key(gpu: Gpu) -> str:
+    return "{}/{}".format(*gpu.identity)
+
+
+def _jobs_of(pid: int) -> Iterator[str]:
+    """Its ancestors count too, since a process may clear its environment, or run under a nested `run`."""
+    return filter(None, (processes.variable(each, JOB_VARIABLE) for each in processes.lineage(pid)))

@@ -2,6 +2,7 @@
 
 ledger.json   the policy, the controls and the jobs; replaced in one step, so a kill in mid-write loses nothing
 node.json     the topology
+health.json   what the drivers last found wrong
 leases/       one pipe for each job, which shows that it is alive
 events.N.jsonl
 """
@@ -15,7 +16,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.files import write_atomic
@@ -23,6 +24,7 @@ from rverify.formats.events import event_of
 from rverify.formats.stored_controls import read_controls, write_controls, write_version_1
 from rverify.local.directory import create_private, require_protected, trusted_owner, user_name
 from rverify.local.event_log import EventLog, LogPosition
+from rverify.local.health import Health, stand_in_digest
 from rverify.local.leases import Leases, boot_id
 from rverify.local.stored_jobs import read_job, write_job
 from rverify.placement.allocate.kinds import Kind
@@ -32,14 +34,20 @@ from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.roster import Roster
 from rverify.placement.model.settings import overlay_of
-from rverify.placement.schedule.commands import Cancel, Command, Finish, Schedule
-from rverify.placement.schedule.decisions import Decision, Started
+from rverify.placement.schedule.commands import Cancel, Command, Finish, Schedule, SetConditions
+from rverify.placement.schedule.decisions import Decision, HealthChanged, Started
 from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.topology.model import Topology
 
 VERSION = 1
 _NEW = {"version": VERSION, "policy": {"version": 1}, "jobs": [], "next_id": 1, "log": [0, 0]}
+
+
+class RememberedNode(NamedTuple):
+    topology: Topology
+    is_current: bool  # one that was discovered holds until the next boot, or until HWLOC_XMLFILE says otherwise
+    discovered: bool
 
 
 class Transaction:
@@ -102,6 +110,7 @@ class Ledger:
                 require_protected(self.path / name, self._owner)
         self.leases = Leases(self.path / "leases")
         self.events = EventLog(self.path)
+        self.health = Health(self.path)
 
     @property
     def is_mine(self) -> bool:
@@ -111,11 +120,14 @@ class Ledger:
         """The stored ledger. It needs no lock."""
         return self._read("ledger.json") or dict(_NEW)
 
-    def remembered_node(self) -> tuple[Topology, bool] | None:
-        """The topology, and whether it is still good: one that was discovered holds only until the next boot."""
+    def remembered_node(self) -> RememberedNode | None:
         data = self._read("node.json")
         with self._reading("node.json"):
-            return (Topology.from_dict(data["topology"]), data["boot"] in (None, boot_id())) if data else None
+            if not data:
+                return None
+            discovered = data["boot"] is not None
+            is_current = not discovered or (data["boot"], data.get("stand_in")) == (boot_id(), stand_in_digest())
+            return RememberedNode(Topology.from_dict(data["topology"]), is_current, discovered)
 
     def snapshot(self, topology: Topology | None = None) -> Transaction:
         remembered = self.remembered_node()
@@ -125,19 +137,32 @@ class Ledger:
         with self._reading("ledger.json"):
             return Transaction(self.read(), node)
 
+    def ask_drivers(self, topology: Topology | None = None) -> None:
+        if node := topology or (remembered.topology if (remembered := self.remembered_node()) else None):
+            self.health.ask(node)
+
+    def tell_of_health(self, state: Transaction) -> None:
+        """Give the engine the drivers' last answers. Only what is news becomes an event."""
+        last = self.health.last_conditions(state.topology)
+        state.engine.apply(SetConditions(0, last), state.now)
+        state.apply(SetConditions(0, self.health.conditions(state.topology, state.engine.running.values(), last)))
+
     @contextlib.contextmanager
-    def transaction(self, topology: Topology | None = None) -> Iterator[Transaction]:
+    def transaction(self, topology: Topology | None = None, *, ask_drivers: bool = True) -> Iterator[Transaction]:
         """Free what dead jobs held, let the caller act, start whatever fits, and save. An error saves nothing."""
         if not self.is_mine:
             raise InputError(
                 f"only its owner, {user_name(self._owner)}, can change this state directory", str(self.path)
             )
+        if ask_drivers:
+            self.ask_drivers(topology)
         with open(os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             state = self.snapshot(topology)
             for job in state.jobs:
                 if not self.leases.is_held(job.id):
                     state.remove(job.id)
+            self.tell_of_health(state)
             state.apply(Schedule())
             yield state
             state.apply(Schedule())
@@ -146,13 +171,15 @@ class Ledger:
     def remember_node(self, topology: Topology, discovered: bool) -> None:
         """Call within a transaction."""
         stored = {"version": VERSION, "boot": boot_id() if discovered else None, "topology": topology.to_dict()}
-        write_atomic(self.path / "node.json", json.dumps(stored), 0o644)
+        write_atomic(self.path / "node.json", json.dumps({**stored, "stand_in": stand_in_digest()}), 0o644)
 
     def _save(self, state: Transaction) -> None:
         if not state.decisions:
             return
         state.log = self.events.append(state.log, [event_of(each, state.now) for each in state.decisions])
         write_atomic(self.path / "ledger.json", json.dumps(state.to_dict()), 0o644)
+        if any(isinstance(decision, HealthChanged) for decision in state.decisions):
+            self.health.store(state.topology, state.engine.conditions_of(0))
         for decision in state.decisions:
             if isinstance(decision, Started):
                 self.leases.wake(decision.job.id)

@@ -26,6 +26,8 @@ class LocalService:
                 pass  # it frees what dead jobs held
         else:
             state = self._ledger.snapshot()
+            self._ledger.health.ask(state.topology)
+            self._ledger.tell_of_health(state)
         return answer(Reporter(state.engine.snapshot(), state.now), question, arguments)
 
     def command(self, name: str, arguments: Json) -> Json:

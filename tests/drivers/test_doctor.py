@@ -10,47 +10,47 @@ def doctor(*flags, status=0, **options):
     return reported("doctor", "--hardware-only", *flags, status=status, **options)
 
 
-def test_a_sound_node_has_no_finding(box):
-    box.nvidia(2, gpu0={"used": 5 << 20})
+def test_a_sound_node_has_no_finding(hardware):
+    hardware.nvidia(2, gpu0={"used": 5 << 20})
     assert doctor()["findings"] == []
     assert "version 570.0" in rverify("doctor", "--hardware-only").stdout
 
 
-def test_each_fault_is_named(box):
+def test_each_fault_is_named(hardware):
     outsider = {"used": 3 * G, "processes": [(os.getpid(), 3 * G)]}
-    box.nvidia(4, gpu0={"error": GPU_IS_LOST}, gpu1={"ecc": 1}, gpu2=outsider)
+    hardware.nvidia(4, gpu0={"error": GPU_IS_LOST}, gpu1={"ecc": 1}, gpu2=outsider)
     report = doctor(status=1)
     assert codes(report) == {"gpu-lost": "0", "gpu-unhealthy": "1"}
     assert codes(report, "warning") == {"gpu-foreign-use": "2"}
     assert str(os.getpid()) in report["findings"][-1]["message"]
 
 
-def test_a_gpu_behind_a_cgroup_is_no_error(box):
-    box.hwloc_sees(2)
-    box.nvml_says(NvidiaCard(1))
+def test_a_gpu_behind_a_cgroup_is_no_error(hardware):
+    hardware.hwloc_sees(2)
+    hardware.nvml_says(NvidiaCard(1))
     assert codes(doctor(), "warning") == {"gpu-hidden": "0"}
 
 
-def test_drivers_that_fail_or_are_absent(box):
-    box.hwloc_sees(2)
+def test_drivers_that_fail_or_are_absent(hardware):
+    hardware.hwloc_sees(2)
     assert "driver-absent" in codes(doctor(), "warning")
-    box.nvml_says("hang")
+    hardware.nvml_says("hang")
     assert "driver-failed" in codes(doctor(status=1, env={"RVERIFY_DRIVER_TIMEOUT": "2"}))
 
 
-def test_a_missing_libhwloc_is_a_finding(box):
-    box.nvidia(1)
+def test_a_missing_libhwloc_is_a_finding(hardware):
+    hardware.nvidia(1)
     assert "libhwloc-failed" in codes(doctor(status=1, env={"RVERIFY_LIBHWLOC": "/nonexistent.so"}))
 
 
-def test_a_card_that_is_gone_is_named_from_any_record(box, tmp_path):
-    box.nvidia(3)
+def test_a_card_that_is_gone_is_named_from_any_record(hardware, tmp_path):
+    hardware.nvidia(3)
     rverify("run", "--", "true")
     before = write(tmp_path / "before.xml", rverify("dump").stdout)
     view = write(tmp_path / "view.xml", rverify("restrict", "--cores", 0, "--gpus", "0-1").stdout)
-    hwloc = box.folder / "hwloc.xml"
+    hwloc = hardware.folder / "hwloc.xml"
     hwloc.write_text(hwloc.read_text().replace("10de", "ffff", 1))
-    box.nvml_says(NvidiaCard(1), NvidiaCard(2))
+    hardware.nvml_says(NvidiaCard(1), NvidiaCard(2))
     r = write(tmp_path / "R", r_dict(("0", "0", "0-1")))
     for report in (
         doctor(status=1),
@@ -64,8 +64,8 @@ def test_a_card_that_is_gone_is_named_from_any_record(box, tmp_path):
         assert f"{pci(0)} ({uuid(0)})" in report["findings"][0]["message"]
 
 
-def test_slurms_hooks(box, tmp_path):
-    box.nvidia(1)
+def test_slurms_hooks(hardware, tmp_path):
+    hardware.nvidia(1)
     env = {"SLURM_CONF": str(write(tmp_path / "slurm.conf", "NodeName=n Gres=gpu:1\n")), "PATH": "/nonexistent"}
     assert "slurm-hooks-missing" in codes(reported("doctor", env=env), "warning")
     rverify("slurm", "install", tmp_path, "--state-dir", tmp_path / "tables", "--log", tmp_path / "log")
@@ -75,8 +75,8 @@ def test_slurms_hooks(box, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("flux"), reason="there is no flux on PATH")
-def test_flux_is_really_started(box, tmp_path):
-    box.nvidia(1)
+def test_flux_is_really_started(hardware, tmp_path):
+    hardware.nvidia(1)
     assert "starts with the plugins" in rverify("doctor").stdout
     # A site's start-up task that cannot live beside ours.
     (tmp_path / "rc1.d").mkdir()

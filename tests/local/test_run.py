@@ -101,7 +101,9 @@ def test_cpus_are_bound_only_with_cores(box):
 
 
 def test_the_environment_of_a_shared_and_declared_gpu(box):
-    policy = write(box.folder / "p", {"gpu_resources": {"example.com/v": {"ids": 2, "variable": "VGPU"}}})
+    policy = write(
+        box.folder / "p", {"mps_threads": True, "gpu_resources": {"example.com/v": {"ids": 2, "variable": "VGPU"}}}
+    )
     flags = (
         "--policy",
         policy,

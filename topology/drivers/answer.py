@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Process(NamedTuple):
@@ -59,7 +59,11 @@ class Answer(NamedTuple):
 
     @classmethod
     def from_json(cls, text: bytes) -> Answer:
-        answer = cls(*json.loads(text))
+        return cls.from_list(json.loads(text))
+
+    @classmethod
+    def from_list(cls, data: list[Any]) -> Answer:
+        answer = cls(*data)
         return answer._replace(
             listed=tuple(_device(Device(*fields)) for fields in answer.listed),
             unlisted=tuple(_device(Device(*fields)) for fields in answer.unlisted),

@@ -26,10 +26,22 @@ _SECONDS, _MOST_SECONDS, _SECONDS_TO_EXIT = 10.0, 3600, 0.05
 _ABSENT = b"null"
 
 _unreaped: list[_Child] = []
+_ahead: list[Inquiry] = []
+
+
+def ask_ahead() -> None:
+    """Have the next `ask_drivers` take answers that the drivers start on now, while a command does its imports."""
+    _ahead.append(Inquiry())
 
 
 def ask_drivers() -> tuple[Answer, ...]:
-    return Inquiry().answers()
+    return (_ahead.pop() if _ahead else Inquiry()).answers()
+
+
+def withdraw() -> None:
+    """For a command that has asked ahead, and turns out to need no answer."""
+    while _ahead:
+        _ahead.pop().withdraw()
 
 
 class Inquiry:
@@ -48,6 +60,12 @@ class Inquiry:
             stuck = [Answer(vendor, failure="still hangs from an earlier question") for vendor in self._stuck]
             self._answers = (*filter(None, map(self._answer_of, self._children)), *stuck)
         return self._answers
+
+    def withdraw(self) -> None:
+        for child in self._children:
+            child.kill()
+            child.read(0)
+            child.status(_SECONDS_TO_EXIT)
 
     def _answer_of(self, child: _Child) -> Answer | None:
         output = child.read(self._deadline)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 
 _DEEPEST = 256
@@ -20,13 +19,6 @@ def lineage(pid: int) -> Iterator[int]:
 
 def name(pid: int) -> str | None:
     return _read(pid, "comm").strip() or None
-
-
-def owner(pid: int) -> int | None:
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except OSError:
-        return None
 
 
 def arguments(pid: int) -> list[str]:

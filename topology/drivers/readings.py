@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rverify.topology.drivers import kernel
 from rverify.topology.drivers.answer import Answer, Device
-from rverify.topology.drivers.lineup import line_up
+from rverify.topology.drivers.lineup import has_a_card_in_common, line_up
 from rverify.topology.drivers.states import HIDDEN, LOST, OK
 from rverify.topology.model import Gpu, Nic, Topology
 
 _PORTS = "/sys/class/infiniband/{}/ports"
 _ACTIVE = "4:"
+
+
+def for_whole_node(node: Topology, answers: Sequence[Answer]) -> tuple[Answer, ...]:
+    """The answers with every GPU in its place, so that they can be read against any part of the node."""
+    return tuple(answer if answer.failure else _lined_up(node, answer) for answer in answers)
 
 
 def read_gpus(topology: Topology, answers: Sequence[Answer]) -> dict[int, Device]:
@@ -27,10 +32,13 @@ def read_gpus(topology: Topology, answers: Sequence[Answer]) -> dict[int, Device
     return readings
 
 
-def with_readings(topology: Topology, readings: Mapping[int, Device]) -> Topology:
-    """With the GPUs' present health."""
+def with_health(topology: Topology, answers: Sequence[Answer]) -> Topology:
+    """With present health, and UUID masks if indexes have shifted. Give it `for_whole_node`'s answers."""
+    readings, shifted = read_gpus(topology, answers), {answer.vendor for answer in answers if answer.uuid_only}
     gpus = (
-        replace(gpu, state=now.state, problem=now.problem) if (now := readings.get(gpu.id)) else gpu
+        replace(gpu, state=now.state, problem=now.problem, uuid_only=gpu.uuid_only or gpu.vendor in shifted)
+        if (now := readings.get(gpu.id))
+        else gpu
         for gpu in topology.gpus
     )
     return replace(topology, gpus=tuple(gpus))
@@ -42,9 +50,20 @@ def with_live_ports(topology: Topology) -> Topology:
 
 
 def is_this_machine(topology: Topology, answers: Sequence[Answer]) -> bool:
-    """Like nodes have the same addresses, so only a UUID proves that a file is of this one."""
-    live = {device.uuid for answer in answers for device in (*answer.listed, *answer.unlisted)}
-    return any(gpu.uuid in live for gpu in topology.gpus if gpu.uuid)
+    """Like nodes have the same addresses, so those count only for a driver's own record, and where no UUID tells."""
+    for answer in answers:
+        own = [gpu for gpu in topology.gpus if gpu.vendor == answer.vendor]
+        live = {device.uuid: device.pci for device in (*answer.listed, *answer.unlisted) if device.uuid}
+        if any(gpu.uuid in live for gpu in own):
+            return True
+        # A card's UUID gives way to its instances' when MIG is turned on.
+        cards = {(device.alias or "").partition("/")[0].removeprefix("MIG-") for device in answer.listed}
+        if any(gpu.uuid in cards for gpu in own):
+            return True
+        is_another = any(gpu.uuid and not gpu.is_mig and gpu.pci in live.values() for gpu in own)
+        if not is_another and any(gpu.from_driver for gpu in own) and has_a_card_in_common(answer, own):
+            return True
+    return False
 
 
 def is_outdated(topology: Topology, answers: Sequence[Answer]) -> bool:
@@ -55,6 +74,22 @@ def is_outdated(topology: Topology, answers: Sequence[Answer]) -> bool:
         if len(lineup) != len(recorded) or not all(map(_is_same, recorded, lineup)):
             return True
     return False
+
+
+def _lined_up(node: Topology, answer: Answer) -> Answer:
+    lineup = line_up(answer, node.gpus)
+    known = () if node.stamped else (gpu for gpu in node.gpus if gpu.from_driver)
+    indexes = {gpu.identity: gpu.index for gpu in known}
+    has_shifted = any(device.state == LOST for device in lineup)
+    for index, device in enumerate(lineup):
+        if device.state == OK and indexes.get((device.pci or "", device.partition), index) != index:
+            has_shifted = True
+            has_its_own_uuid = device.uuid and (
+                answer.vendor == "nvidia" or (answer.vendor == "amd" and device.partition is None)
+            )
+            if not has_its_own_uuid:
+                lineup[index] = device._replace(state=LOST, problem="other GPUs came or went, so its index has changed")
+    return answer._replace(listed=tuple(lineup), unlisted=(), uuid_only=answer.uuid_only or has_shifted)
 
 
 def _is_same(gpu: Gpu, device: Device) -> bool:
@@ -74,6 +109,8 @@ def _reading(gpu: Gpu, on_card: Sequence[Device], why_unused: str | None) -> Dev
         return device
     if all(device.state != OK for device in on_card) or any(device.state == HIDDEN for device in on_card):
         return next(device for device in on_card if device.state != OK)._replace(use=None)
+    if not gpu.from_driver:  # hwloc cannot see how a card is divided, so only the card's health counts
+        return Device(gpu.pci)
     return Device(gpu.pci, LOST, "its card has been partitioned anew or replaced")
 
 

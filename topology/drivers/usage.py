@@ -1,10 +1,9 @@
 """Set what is measured on a GPU against what its jobs have booked."""
 
-from __future__ import annotations
-
+# Annotations here are read at run time, which Python 3.9 cannot do with `X | None`.
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from rverify.topology.drivers import processes
 from rverify.topology.drivers.answer import Use
@@ -16,9 +15,8 @@ class Tenant(NamedTuple):
     """A process on a GPU. One that /proc does not show, as from inside a container, has no name."""
 
     pid: int
-    memory: int | None = None
-    name: str | None = None
-    user: int | None = None
+    memory: Optional[int] = None
+    name: Optional[str] = None
     jobs: tuple[str, ...] = ()  # those that it runs in
 
 
@@ -29,13 +27,10 @@ class Account(NamedTuple):
 
 
 def tenants(use: Use, jobs_of: Callable[[int], Iterable[str]]) -> tuple[Tenant, ...]:
-    return tuple(
-        Tenant(pid, memory, processes.name(pid), processes.owner(pid), tuple(jobs_of(pid)))
-        for pid, memory in use.processes
-    )
+    return tuple(Tenant(pid, memory, processes.name(pid), tuple(jobs_of(pid))) for pid, memory in use.processes)
 
 
-def account(used: int | None, on_gpu: Sequence[Tenant], booked: Mapping[str, int]) -> Account:
+def account(used: Optional[int], on_gpu: Sequence[Tenant], booked: Mapping[str, int]) -> Account:
     """`booked` has every job that holds the GPU, with its bytes, or 0 if it named none.
 
     Memory that cannot be traced to a process may be a job's, so it is foreign only beyond what the jobs could hold.

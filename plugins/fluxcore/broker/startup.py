@@ -58,6 +58,7 @@ class Startup:
                 self._parent = origins.open_parent(context)
                 self._parents_note = notes.read_note(context.attr_get("parent-uri"), self._parent.get_rank())
         parents = self._parents_note.defaults if self._is_nested else None
+        self._health_period = ours.health_period
         self._settings = settings_of(_flux_config(context), ours, parents)
 
     def prepare(self) -> None:
@@ -117,10 +118,21 @@ class Startup:
             context.setenv(origins.FOREIGN_VARIABLE, "1")
         if not view.cores:
             return
+        with self._surviving("the health of this rank's GPUs is not watched"):
+            self._watch_gpus(view)
         stored.publish_topology(context.handle, self._rank, note.as_r_counts(view))
         if r and not is_discovered and settings.verify != "off" and not self._is_fake:
             settings = settings._replace(verify="warn") if self._had_fault else settings
             verify_rank(context, settings, r, view, origin if self._is_nested else None)
+
+    def _watch_gpus(self, view: Topology) -> None:
+        if view.gpus and not self._is_fake and self._health_period != 0:
+            from rverify.plugins.fluxcore.broker.health import ParentBroker, start_watching
+
+            parent = (
+                ParentBroker(self._context.attr_get("parent-uri"), self._parent.get_rank()) if self._is_nested else None
+            )
+            start_watching(self._context.handle, view, parent, self._health_period)
 
     def _add_drivers_facts(self) -> None:
         """Where R and restriction are left to Flux, GPU ids must still be the runtime's."""

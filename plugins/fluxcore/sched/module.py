@@ -11,7 +11,7 @@ import errno
 import gc
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flux.brokermod import BrokerModule, request_handler
@@ -23,18 +23,18 @@ from rverify.formats.messages import answer
 from rverify.formats.stored_controls import read_controls, write_controls
 from rverify.placement.allocate.unmatched import unmatched_rules
 from rverify.placement.model.controls import Controls
-from rverify.placement.model.node import GpuCondition
 from rverify.placement.model.roster import Roster
 from rverify.placement.report.status import DriverNotes, Reporter
 from rverify.placement.schedule import commands
 from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
-from rverify.plugins.fluxcore import stored
+from rverify.plugins.fluxcore import gpu_reports, stored
 from rverify.plugins.fluxcore.sched import nesting
 from rverify.plugins.fluxcore.sched.allocations import Allocations
 from rverify.plugins.fluxcore.sched.background import Background, Outcome
 from rverify.plugins.fluxcore.sched.conditions import changed_conditions
 from rverify.plugins.fluxcore.sched.feed import Feed
+from rverify.plugins.fluxcore.sched.gpu_readings import GpuReadings
 from rverify.plugins.fluxcore.sched.hello import running_jobs
 from rverify.plugins.fluxcore.sched.inventory import Inventory
 from rverify.plugins.fluxcore.sched.job_lookup import known_id
@@ -42,6 +42,7 @@ from rverify.plugins.fluxcore.sched.operator import Operator
 from rverify.plugins.fluxcore.sched.policies import PolicySource, for_children
 from rverify.plugins.fluxcore.sched.records import allocated_r
 from rverify.plugins.fluxcore.sched.timers import Soon
+from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import ResourceSet
 
 _TICK_SECONDS, _ANNOTATE_SECONDS = 2.0, 0.2
@@ -68,7 +69,6 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._policies = PolicySource(handle, self._inherited.get("policy"))
         self._reports = Background(handle)
         self._parent = nesting.Parent(handle, self._apply_conditions)
-        self._from_drivers: dict[int, Mapping[int, GpuCondition]] = {}
         self._schedule_soon = Soon(handle, 0, self._schedule)
         self._annotate_soon = Soon(handle, _ANNOTATE_SECONDS, self._annotate)
         self._saved_affinity = (stored.get(handle, stored.AFFINITY) or {}).get("homes", {})
@@ -85,6 +85,8 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         acquire.then(self._on_resources)
         for job in running_jobs(handle, self._engine, self.log):
             self._feed.apply(commands.Adopt(job))
+        self._readings.load(self._inventory.r.ranks)
+        self._readings.ask_everyone_again()
         handle.rpc("job-manager.sched-ready", self._queue_mode).get()
         self._follow_the_parent()
         handle.timer_watcher_create(_TICK_SECONDS, self._tick, repeat=_TICK_SECONDS).start()
@@ -105,6 +107,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         )
         self._feed = feed = Feed(handle, engine)
         self._children = nesting.Children(handle, engine)
+        self._readings = GpuReadings(handle, engine, self._apply_conditions)
         self._allocations = Allocations(
             handle, engine, feed, inventory, self._policies, schedule=self._schedule, fail=self._fail
         )
@@ -131,6 +134,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         future.reset()
         if self._inventory.update(update):
             self._nodes_changed()
+        self._readings.load(IdSet.parse(update.get("up", "")))
         self._mark_down()
 
     def _nodes_changed(self) -> None:
@@ -145,7 +149,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
 
     def _apply_conditions(self, ranks: Sequence[int] | None = None) -> None:
         ranks = list(self._engine.roster.nodes) if ranks is None else ranks
-        changes = list(changed_conditions(self._engine, ranks, self._from_drivers, self._parent.out_of_service))
+        changes = list(changed_conditions(self._engine, ranks, self._readings.conditions, self._parent.out_of_service))
         if [decision for command in changes for decision in self._feed.apply(command)]:
             self._children.tell_the_news()
         if changes:
@@ -302,6 +306,13 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
     @_handles(nesting.TOPIC, allow_guest=True)
     def _out_of_service(self, message: Any) -> None:
         self._guarded(message, lambda: self._children.request(message, bool(message.rolemask & FLUX_ROLE_OWNER)))
+
+    @_handles(gpu_reports.TOPIC)
+    def _gpu_report(self, message: Any) -> None:
+        try:
+            self._readings.receive(message.payload)
+        except Exception as error:
+            self.log.error(f"a node's report of its GPUs is ignored: {error!r}")
 
     @_handles("ask", allow_guest=True)
     def _ask(self, message: Any) -> None:

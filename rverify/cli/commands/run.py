@@ -15,14 +15,13 @@ from rverify.cli.options.common import IDS, PATH, Parsed
 from rverify.cli.options.policy import PolicyFlags, policy_options
 from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
 from rverify.local.ledger import Ledger
+from rverify.local.live_node import choose_node
 from rverify.local.run import Setting, run
 from rverify.placement.model.job import DEFAULT_PRIORITY, Job
 from rverify.placement.model.job_options import parse_amounts
 from rverify.placement.model.request import ANY, Request
-from rverify.plugins.enclosing import usable_part
+from rverify.plugins.enclosing import usable_part, why_withheld
 from rverify.rspec.idset import IdSet
-from rverify.topology.live import live_topology
-from rverify.topology.model import Topology
 from rverify.topology.reader import load_topology
 
 
@@ -80,9 +79,11 @@ def run_command(
     given = load_topology(topology) if topology else None
     policy = flags.resolve([given]) if given and flags.given else None  # bad flags fail before anything is made
     ledger = Ledger(Path(state_dir) if state_dir else default_state_dir(os.environ), create=True)
-    node, discovered = (given, False) if given else _node(ledger)
+    node, discovered = (given, False) if given else choose_node(ledger)
     policy = policy or (flags.resolve([node]) if flags.given else None)
-    usable = usable_part(node, os.environ)
+    ledger.health.ask(node)
+    now = ledger.health.current(node)
+    usable = usable_part(now, os.environ)
     shared = None if exclusive or not gpu_count else sessions or 1
     request = Request.of(
         cores=cores,
@@ -99,20 +100,13 @@ def run_command(
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # leave the queue tidily while still waiting
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    setting = Setting(node, discovered, policy, usable.accessible)
+    setting = Setting(node, discovered, policy, usable.accessible, why_withheld(now, usable, os.environ))
     ended = run(ledger, setting, job, command, os.environ, wait=not no_wait, pin=pin, tell=_tell)
     if ended.interrupted:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         os.kill(os.getpid(), signal.SIGINT)
     raise click.exceptions.Exit(ended.status)
-
-
-def _node(ledger: Ledger) -> tuple[Topology, bool]:
-    remembered = ledger.remembered_node()
-    if remembered and remembered[1]:
-        return remembered[0], False
-    return live_topology(whole_node=True), True
 
 
 def _tell(message: str) -> None:

@@ -10,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from rverify.base.text import printable
+from rverify.placement.model.node import Measured
 from rverify.placement.report.overview import Figures
 
 
@@ -44,6 +45,16 @@ class _Collector(Collector):
         yield gauge("max_sessions", "A GPU's session limit.", (gpu.max_sessions for gpu in gpus))
         yield gauge("memory_booked_bytes", "GPU memory that jobs have asked for.", (gpu.memory_used for gpu in gpus))
         yield gauge("memory_bytes", "A GPU's memory.", (gpu.memory for gpu in gpus))
+        measured = [gpu.measured or Measured() for gpu in gpus]
+        yield gauge("memory_measured_bytes", "GPU memory in use, by its driver.", (each.memory for each in measured))
+        busy = (None if each.utilization is None else each.utilization / 100 for each in measured)
+        yield gauge("utilization_ratio", "The part of the time that a GPU is busy, by its driver.", busy)
+        foreign = (gpu.measured and gpu.foreign_memory for gpu in gpus)
+        yield gauge("memory_foreign_bytes", "GPU memory that no job accounts for.", foreign)
+        outsiders = (gpu.measured and len(gpu.foreign_pids) for gpu in gpus)
+        yield gauge("foreign_processes", "Processes on a GPU that no job accounts for.", outsiders)
+        excess = (gpu.measured and sum(each.used - each.booked for each in gpu.overuse) for gpu in gpus)
+        yield gauge("overuse_bytes", "GPU memory that jobs use beyond what they have booked.", excess)
         yield gauge("up", "1 if a GPU takes new jobs.", (gpu.state == "up" for gpu in gpus))
 
     def _of_nodes(self) -> Iterator[GaugeMetricFamily]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from rverify.base.text import named_ids, plural, printable, shortened
 from rverify.base.units import format_duration, format_size
+from rverify.cli.render.live_use import measured_text, use_warnings
 from rverify.cli.render.terminal import labelled, table
 from rverify.placement.report.overview import NodeGroup, Overview
 from rverify.placement.report.records import Amounts, GpuStatus, JobStatus, Why
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
+from rverify.topology.drivers.states import FAULT_CODES
 
 
 def status_text(overview: Overview) -> str:
@@ -25,7 +29,14 @@ def status_text(overview: Overview) -> str:
     blocks.append(table(header, map(_group_row, overview.groups)) + _more(overview.more_groups, "groups of nodes"))
     if status.gpus:
         header = ["HOST", "GPU", "MODEL", "SESSIONS", "", "MEMORY", "PRIORITY", "STATE", "JOBS"]
-        blocks.append(table(header, map(_gpu_row, status.gpus)))
+        rows = [list(_gpu_row(gpu)) for gpu in status.gpus]
+        if any(gpu.measured for gpu in status.gpus):
+            at = header.index("MEMORY") + 1
+            header.insert(at, "MEASURED")
+            for row, gpu in zip(rows, status.gpus):
+                row.insert(at, measured_text(gpu))
+        blocks.append(table(header, rows))
+        blocks += filter(None, ["\n".join(line for gpu in status.gpus for line in _gpu_findings(gpu))])
     if running := [_running_row(job, status.time) for job in status.jobs if job.state == "running"]:
         blocks.append(
             table(("RUNNING", "NAME", "USER", "TYPE", "TIME", "WHERE"), running) + _more(overview.more_running, "jobs")
@@ -83,6 +94,15 @@ def _gpu_row(gpu: GpuStatus) -> tuple[object, ...]:
         _with_reason(gpu.state, gpu.reason),
         shortened(",".join(gpu.jobs), 40),
     )
+
+
+def _gpu_findings(gpu: GpuStatus) -> Iterator[str]:
+    """In full, where the table has room only for the start."""
+    code, _, trouble = (gpu.reason or "").partition(": ")
+    if code in FAULT_CODES.values():
+        yield labelled("error", code, f"{gpu.host}: {trouble}")
+    for code, text in use_warnings(gpu):
+        yield labelled("warning", code, f"{gpu.host} GPU {gpu.id}: {text}")
 
 
 def _running_row(job: JobStatus, now: float) -> tuple[object, ...]:

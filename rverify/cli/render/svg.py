@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from rverify.base.text import named_ids, plural, printable, shortened
 from rverify.base.units import format_size
-from rverify.placement.report.records import JobStatus, Status
+from rverify.cli.render.live_use import measured_text, use_warnings
+from rverify.placement.report.records import GpuStatus, JobStatus, Status
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology
 
 _WIDTH, _MARGIN, _PAD = 980, 20, 10
 _CELL, _CELLS_ACROSS, _CORES_X = 26, 12, 34
 _GPU_X, _GPU_WIDTH, _GPU_HEIGHT = 450, 320, 58
+_MEASURED_HEIGHT = 28
 _NIC_X, _NIC_WIDTH, _NIC_HEIGHT = 836, 112, 22
 _INK, _FAINT, _LINE, _FREE, _ALERT = "#1f2933", "#616e7c", "#bcc6d0", "#ffffff", "#cf1124"
 _JOB_COLOURS = (
@@ -53,6 +55,8 @@ class _Drawing:
         rank = self._node.rank if self._node else None
         self._use = {gpu.id: gpu for gpu in (status.gpus if status else ()) if gpu.rank == rank}
         held = [(job, node) for job in (status.jobs if status else ()) for node in job.nodes if node.rank == rank]
+        has_measures = any(gpu.measured for gpu in self._use.values())
+        self._gpu_height = _GPU_HEIGHT + _MEASURED_HEIGHT * has_measures
         self._holders = [
             _Holder(job, IdSet.parse(node.cores), node.gpus, colour)
             for (job, node), colour in zip(held, cycle(_JOB_COLOURS))
@@ -107,7 +111,7 @@ class _Drawing:
         nics = [name for name in dict.fromkeys(name for gpu in gpus for name in gpu.nics) if name not in self._nic_at]
         heights = (
             -(-len(cores) // _CELLS_ACROSS) * _CELL + 16,
-            len(gpus) * (_GPU_HEIGHT + 6) - 6,
+            len(gpus) * (self._gpu_height + 6) - 6,
             len(nics) * (_NIC_HEIGHT + 4) - 4,
         )
         inner = max(heights)
@@ -126,7 +130,7 @@ class _Drawing:
             )
             self._row_edge[core] = edge
         for at, gpu in enumerate(gpus):
-            self._gpu(gpu, gpus_y + at * (_GPU_HEIGHT + 6))
+            self._gpu(gpu, gpus_y + at * (self._gpu_height + 6))
             if cores:
                 self._curve(edge, (_GPU_X, self._gpu_at[gpu.id]), _LINE)
         for at, name in enumerate(nics):
@@ -136,9 +140,15 @@ class _Drawing:
     def _gpu(self, gpu: Gpu, y: float) -> None:
         use, left, right = self._use.get(gpu.id), _GPU_X + 10, _GPU_X + _GPU_WIDTH - 10
         closed = use is not None and use.state != "up"
-        self._gpu_at[gpu.id] = y + _GPU_HEIGHT / 2
+        self._gpu_at[gpu.id] = y + self._gpu_height / 2
         self._rect(
-            _GPU_X, y, _GPU_WIDTH, _GPU_HEIGHT, "#fff5f5" if closed else _FREE, _ALERT if closed else _FAINT, radius=6
+            _GPU_X,
+            y,
+            _GPU_WIDTH,
+            self._gpu_height,
+            "#fff5f5" if closed else _FREE,
+            _ALERT if closed else _FAINT,
+            radius=6,
         )
         self._text(left, y + 18, f"GPU {gpu.id}", size=13, bold=True)
         self._text(right, y + 18, shortened(gpu.model or gpu.vendor, 32), anchor="end")
@@ -168,6 +178,20 @@ class _Drawing:
             width = unit * (holder.job.request.sessions or use.sessions)
             self._rect(x, y + 41, max(width - 1, 0.5), 10, holder.colour, "none", radius=2)
             x += width
+        if use.measured:
+            self._measured(use, left, right, y + _GPU_HEIGHT)
+
+    def _measured(self, use: GpuStatus, left: float, right: float, y: float) -> None:
+        """The memory in use as a thin bar under the booked sessions, with the foreign part in red."""
+        warning = next((each.text for each in use_warnings(use)), None)
+        self._text(left, y + 19, f"measured {measured_text(use)}", size=11, colour=_FAINT)
+        note = warning or f"{format_size(use.memory_used)} booked" * bool(use.memory_used)
+        self._text(right, y + 19, shortened(note, 28), size=11, colour=_ALERT if warning else _FAINT, anchor="end")
+        if use.memory and use.measured:
+            for amount, colour in ((use.memory, "#e4e9ee"), (use.measured.memory, _INK), (use.foreign_memory, _ALERT)):
+                self._rect(
+                    left, y - 2, (right - left) * min((amount or 0) / use.memory, 1), 5, colour, "none", radius=2
+                )
 
     def _nic(self, name: str, x: float, y: float) -> None:
         self._nic_at[name] = y + _NIC_HEIGHT / 2

@@ -51,7 +51,7 @@ def labelled(label: str, code: str, message: str) -> str:
 def warn(faults: Iterable[Fault]) -> None:
     """On standard error, one line each, for a command whose output is something else."""
     for fault in faults:
-        print(f"rverify: warning: {fault.code}: {printable(' '.join(fault.detail.split()))}", file=sys.stderr)
+        print(f"rverify: warning: {printable(fault.line)}", file=sys.stderr)
 
 
 def finish_with_report(report: Report, as_json: bool) -> NoReturn:

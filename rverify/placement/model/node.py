@@ -51,6 +51,14 @@ class Measured(NamedTuple):
     utilization: int | None = None
 
 
+class Overuse(NamedTuple):
+    """A job that holds more of a GPU's memory than it has booked, in bytes."""
+
+    job: str
+    booked: int
+    used: int
+
+
 class GpuCondition(NamedTuple):
     """What a driver last said of a GPU. It is never stored, so a GPU that is sound again returns by itself."""
 
@@ -58,6 +66,7 @@ class GpuCondition(NamedTuple):
     foreign_memory: int = 0  # bytes held by processes that no job accounts for
     foreign_pids: tuple[int, ...] = ()
     measured: Measured | None = None
+    overuse: tuple[Overuse, ...] = ()
 
     @property
     def has_foreign_use(self) -> bool:

@@ -60,7 +60,9 @@ def overview_of(status: Status, most: Optional[int] = MOST_ROWS) -> Overview:
     gpus, groups = status.gpus, _groups(status.nodes, status.gpus)
     if most is not None and len(gpus) > _MOST_GPUS_LISTED:
         up = {node.rank for node in status.nodes if node.state == "up"}
-        gpus = [gpu for gpu in gpus if gpu.rank in up and (gpu.state != "up" or gpu.foreign_pids)][:most]
+        gpus = [gpu for gpu in gpus if gpu.rank in up and (gpu.state != "up" or gpu.foreign_memory or gpu.overuse)][
+            :most
+        ]
     running = [job for job in status.jobs if job.state == "running"]
     jobs = [*running[:most], *(job for job in status.jobs if job.state != "running")]
     return Overview(

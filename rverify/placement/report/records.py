@@ -6,7 +6,7 @@ from typing import NamedTuple, Optional
 
 from rverify.placement.allocate.reasons import NodeClass
 from rverify.placement.model.controls import PolicyData
-from rverify.placement.model.node import Measured
+from rverify.placement.model.node import Measured, Overuse
 from rverify.placement.model.request import Reason
 
 
@@ -58,6 +58,7 @@ class GpuStatus(NamedTuple):
     measured: Optional[Measured] = None
     foreign_memory: int = 0
     foreign_pids: Sequence[int] = ()
+    overuse: Sequence[Overuse] = ()
 
 
 class RequestStatus(NamedTuple):

@@ -138,7 +138,8 @@ class Reporter:
                     card.uuid,
                     condition.measured,
                     condition.foreign_memory,
-                    condition.foreign_pids,
+                    condition.foreign_pids if self._viewer is None else (),
+                    [each for each in condition.overuse if each.job in self._ids(holders)],
                 )
 
     def _job(self, job: Job, starts: Mapping[str, float]) -> records.JobStatus:

@@ -1,0 +1,68 @@
+"""Which topology a `run` without `--topology` uses, and what `doctor` learns from a ledger."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rverify.base.errors import RverifyError
+from rverify.local.ledger import Ledger
+from rverify.topology.drivers import processes
+from rverify.topology.drivers.answer import Answer
+from rverify.topology.drivers.readings import is_this_machine, read_gpus
+from rverify.topology.drivers.usage import Account, account, tenants
+from rverify.topology.live import joined_topology
+from rverify.topology.model import Topology
+
+_ANY_JOB = "any"
+_LAUNCHERS = ("flux-shell", "slurmstepd", "rverify")
+
+
+class ChosenNode(NamedTuple):
+    topology: Topology
+    discovered: bool  # just now
+
+
+class OutsideView(NamedTuple):
+    records: Mapping[str, Topology]  # the node as the ledger remembers it, by the ledger's path
+    accounts: Mapping[int, Account]
+
+
+def choose_node(ledger: Ledger) -> ChosenNode:
+    """The remembered one, unless the machine has changed. Jobs hold GPUs by id, so it stays while any is alive."""
+    remembered = ledger.remembered_node()
+    if remembered and not remembered.discovered:
+        return ChosenNode(remembered.topology, False)
+    answers = ledger.health.ask()
+    if remembered:
+        is_current = remembered.is_current and not ledger.health.contradicts(remembered.topology)
+        if is_current or any(map(ledger.leases.is_held, ledger.leases.jobs())):
+            return ChosenNode(remembered.topology, False)
+    return ChosenNode(joined_topology(answers, whole_node=True), True)
+
+
+def look_from_outside(state_dir: Path, node: Topology, answers: Sequence[Answer]) -> OutsideView:
+    """To `doctor`, a job of any ledger or resource manager accounts for a process."""
+    records, held = {}, set[tuple[str, "int | None"]]()
+    with contextlib.suppress(RverifyError, OSError):  # there may be no ledger
+        ledger = Ledger(state_dir)
+        remembered = ledger.remembered_node()
+        if remembered and (remembered.discovered or is_this_machine(remembered.topology, answers)):
+            records[str(state_dir)] = remembered.topology
+            jobs = (job for job in ledger.snapshot().engine.running.values() if ledger.leases.is_held(job.id))
+            held = {remembered.topology.gpu(gpu).identity for job in jobs for gpu in job.grants[0].gpus}
+    accounts = {}
+    for gpu, device in read_gpus(node, answers).items():
+        if device.use:
+            on_gpu = tenants(device.use, _any_job)
+            traced = any(tenant.jobs for tenant in on_gpu)
+            booked = {_ANY_JOB: 0} if traced or node.gpu(gpu).identity in held else {}
+            accounts[gpu] = account(device.use.memory, on_gpu, booked)
+    return OutsideView(records, accounts)
+
+
+def _any_job(pid: int) -> Iterator[str]:
+    if any(processes.name(each) in _LAUNCHERS for each in processes.lineage(pid)):
+        yield _ANY_JOB

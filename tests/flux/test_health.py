@@ -1,0 +1,106 @@
+"""Real Flux, over a stand-in driver that changes while it runs."""
+
+import json
+
+import pytest
+from driver_support import GPU_IS_LOST, G, Instance, NvidiaCard, uuid
+from flux_support import Flux
+from support import RVERIFY, rverify, wait_until, write
+
+QUICKLY = "--conf=rverify.health-period=0.3"
+MASK = ("printenv", "CUDA_VISIBLE_DEVICES")
+LOST = {"error": GPU_IS_LOST}
+
+
+@pytest.fixture
+def watched(hardware, flux_instance, tmp_path, monkeypatch):
+    monkeypatch.delenv("RVERIFY_STATE_DIR")  # so that `status` asks Flux
+
+    def start(**options):
+        dump = write(tmp_path / "dump.xml", rverify("dump").stdout)
+        return Flux(flux_instance(dump, options=[QUICKLY], **options))
+
+    return start
+
+
+def gpus(flux, uri=None):
+    done = flux.run(RVERIFY, "status", "--json", env={"FLUX_URI": uri} if uri else None)
+    return json.loads(done.stdout)["gpus"]
+
+
+def wait_for_states(flux, *states, uri=None):
+    wait_until(lambda: [gpu["state"] for gpu in gpus(flux, uri)] == list(states))
+
+
+def inside(flux, uri, *words):
+    return flux.run("flux", *words, env={"FLUX_URI": uri} if uri else None).stdout.strip()
+
+
+def child(flux, uri=None):
+    return inside(flux, uri, "uri", "--wait", inside(flux, uri, "alloc", "--bg", "-n1", "-c2", "-g2"))
+
+
+def test_a_gpu_that_is_lost_in_mid_run_is_out_at_every_depth_until_it_returns(hardware, watched):
+    hardware.nvidia(2)
+    flux = watched()
+    middle = child(flux)
+    inner = child(flux, middle)
+    assert inside(flux, inner, "run", "-n1", "-g1", *MASK) == "0"
+
+    hardware.nvidia(2, gpu0=LOST)
+    for uri, states in ((None, ("draining", "up")), (middle, ("draining", "up")), (inner, ("drained", "up"))):
+        wait_for_states(flux, *states, uri=uri)
+        assert "gpu-lost: GPU 0 (Stand-in A" in gpus(flux, uri)[0]["reason"]
+    wait_until(lambda: inside(flux, inner, "run", "-n1", "-g1", *MASK) == uuid(1))  # its index may have shifted
+    both = inside(flux, inner, "submit", "-n1", "-g2", *MASK)
+    wait_until(lambda: "drained" in inside(flux, inner, "jobs", "-no", "{sched.reason_pending}", both))
+    assert flux.flux("resource", "drain", "-n") == ""
+
+    hardware.nvidia(2)
+    assert inside(flux, inner, "job", "attach", both) in ("0,1", f"{uuid(0)},{uuid(1)}")
+    wait_for_states(flux, "up", "up")
+
+
+def test_an_operators_drain_outlasts_a_recovery_and_health_outlasts_the_scheduler(hardware, watched):
+    hardware.nvidia(3, gpu0={"ecc": 1})
+    flux = watched()
+    assert [gpu["state"] for gpu in gpus(flux)] == ["drained", "up", "up"]
+    flux.rverify("drain", "--gpus", 1, "--reason", "noisy fan")
+    hardware.nvidia(3, gpu1={"xid": 48}, gpu2={"ecc": 1})
+    wait_for_states(flux, "up", "drained", "drained")
+    flux.flux("module", "reload", "sched-rverify")
+    assert "gpu-unhealthy" in gpus(flux)[2]["reason"]
+    hardware.nvml_says("crash")
+    wait_until(lambda: "driver crashed" in flux.flux("dmesg"))
+    assert [gpu["state"] for gpu in gpus(flux)] == ["up", "drained", "drained"]
+    hardware.nvidia(3)
+    wait_for_states(flux, "up", "drained", "up")
+
+
+def test_each_node_reports_for_itself(hardware, watched):
+    hardware.nvidia(2)
+    flux = watched(brokers=2)
+    hardware.nvml_says(NvidiaCard(0))
+    wait_for_states(flux, "up", "drained", "up", "drained")
+
+
+def test_use_is_traced_to_jobs(hardware, watched, tmp_path):
+    hardware.nvidia(2, gpu0={"used": 12 * G, "busy": 70})
+    flux = watched(policy={"nodes": [{"gpus": [{"max_sessions": 4}]}]})
+    script = f"echo $CUDA_VISIBLE_DEVICES $$ > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/job; exec sleep 300"
+    job = flux.flux("submit", "-n1", "-g1", "--gpu-memory=6G", "sh", "-c", script).replace("ƒ", "f")
+    wait_until((tmp_path / "job").exists)
+    mask, pid = (tmp_path / "job").read_text().split()
+    first = gpus(flux)[0]
+    assert (mask, first["measured"], first["foreign_memory"]) == ("1", {"memory": 12 * G, "utilization": 70}, 12 * G)
+    hardware.nvidia(2, gpu1={"used": 10 * G, "processes": [(pid, 9 * G), (1, G)]})
+    second = wait_until(lambda: next((gpu for gpu in gpus(flux) if gpu["overuse"]), None))
+    assert (second["overuse"], second["foreign_pids"]) == ([{"job": job, "booked": 6 * G, "used": 9 * G}], [1])
+    flux.end(job)
+
+
+def test_the_live_machine_with_mig_from_fluxs_own_python(hardware, flux_instance):
+    instances = (Instance(1, "3g.20gb"), Instance(2, "3g.20gb"))
+    hardware.nvidia(2, gpu0=LOST, gpu1={"mig": instances})
+    nested = ("flux", "alloc", "-n1", "-g1", "flux", "run", "-n1", "-g1", *MASK)
+    assert rverify("flux", "start", "--", *nested).stdout.strip() == instances[0].uuid(1)
