@@ -137,6 +137,16 @@ def test_flux_install(start, tmp_path):
     assert not [path for path in tmp_path.rglob("*rverify*") if "__pycache__" not in path.parts]
 
 
+def test_an_installed_rverify_supplies_the_device_mapper(start, tmp_path):
+    """job-exec is left out, because it takes this setting only under systemd."""
+    options = ["--conf=exec.sdexec-constrain-resources=true", "--conf=modules.job-exec.disabled=true"]
+    flux = start("two-socket", plugins=False, env=installed(tmp_path), options=options)
+    flux.flux("module", "load", "sdexec-mapper")
+    listed = flux.flux("python", "-c", "import flux; print(flux.Flux().rpc('module.list').get_str())")
+    assert str(LOAD.resolve() / "modules/sdexec-mapper.py") in listed
+    flux.flux("module", "remove", "sdexec-mapper")
+
+
 @pytest.mark.parametrize(
     ("modprobe", "theirs"), [(without_fluxion, "sched-simple"), (with_fluxion, "sched-fluxion-qmanager")]
 )

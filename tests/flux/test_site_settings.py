@@ -113,3 +113,17 @@ def test_a_child_keeps_the_sites_scheduling_key(start, tmp_path):
     flux = lacking_a_gpu(start, tmp_path, lines)
     r = flux.flux("alloc", "-n1", "-g1", "flux", "kvs", "get", "resource.R")
     assert json.loads(r)["scheduling"] == {"site": "data"}
+
+
+def test_an_r_that_a_sites_task_puts_in_the_kvs_stays(start, tmp_path):
+    (tmp_path / "rc1.d").mkdir()
+    site_task = """from flux.modprobe import task
+@task("site", ranks="0", after=["kvs"], before=["rverify-restrict"])
+def put_r(context):
+    context.bash("flux R encode -r0-1 -Hnode0,node1 -c0 -g2 | flux kvs put --raw resource.R=-")
+def setup(context):
+    context.setopt("resource", "noverify")
+"""
+    write(tmp_path / "rc1.d/site.py", site_task)
+    flux = start("two-socket", brokers=2, env={"FLUX_MODPROBE_PATH_APPEND": str(tmp_path)})
+    assert flux.flux("run", "-N2", "-n2", "-g1", "printenv", "CUDA_VISIBLE_DEVICES").split() == ["2", "2"]

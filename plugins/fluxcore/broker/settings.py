@@ -67,6 +67,10 @@ def overridden(flux_config: Mapping[str, Any], brokers: Hostlist) -> dict[str, A
     return {**flux_config, "resource": resource, _SITE_TABLE: site}
 
 
+def is_overridden(flux_config: Mapping[str, Any]) -> bool:
+    return _SITE_TABLE in flux_config
+
+
 def as_the_site_wrote(flux_config: Mapping[str, Any]) -> dict[str, Any]:
     """Undoes `overridden`."""
     config = dict(flux_config)

@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import flux.kvs
 from flux.constants import FLUX_RPC_STREAMING
 from flux.job import JobID
 
@@ -25,7 +26,7 @@ from rverify.base.errors import RverifyError
 from rverify.base.files import write_atomic
 from rverify.plugins.fluxcore import notes, stored
 from rverify.plugins.fluxcore.broker import origins, shell_plugin
-from rverify.plugins.fluxcore.broker.settings import as_the_site_wrote, overridden, settings_of
+from rverify.plugins.fluxcore.broker.settings import as_the_site_wrote, is_overridden, overridden, settings_of
 from rverify.plugins.fluxcore.broker.verification import verify_rank
 from rverify.plugins.fluxcore.config import Config, has_cgroups, read_config
 from rverify.plugins.fluxcore.rpc import current_r
@@ -152,9 +153,9 @@ class Startup:
         self._has_own_topology = True
 
     def _define_top_level(self, origin: origins.Origin) -> None:
-        if not self._settings.restrict:
-            return
         handle = self._context.handle
+        if not self._settings.restrict or self._is_r_the_sites():
+            return
         r = origin.r
         if self._rank == 0 and r and self._is_fake:
             fake = ResourceSet.from_dict(stored.get(handle, "resource.R"))
@@ -166,6 +167,14 @@ class Startup:
         self._write_topology(origin)
         if self._rank == 0 and r:
             stored.put(handle, {"resource.R": r.to_dict()})
+
+    def _is_r_the_sites(self) -> bool:
+        """Whether another start-up task has put R in the KVS. One with an eventlog is from an earlier run."""
+        handle = self._context.handle
+        if self._rank > 0:
+            return not is_overridden(handle.rpc("config.get").get())
+        has_r, has_run = (flux.kvs.exists(handle, f"resource.{key}") for key in ("R", "eventlog"))
+        return has_r and not has_run and not self._is_fake
 
     def _replace_discovered(self, r: ResourceSet) -> None:
         context = self._context

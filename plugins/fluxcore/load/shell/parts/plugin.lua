@@ -101,7 +101,8 @@ local function start()
             bind(info, rank, affinity)
         end
     end
-    require "rverify.children" (node.loading, info.jobspec)
+    local done, fault = pcall(require "rverify.children", node.loading, info.jobspec)
+    if not done then shell.log_error("rverify: a child instance may start without the plugins: " .. tostring(fault)) end
 end
 
 -- The CPUs of a simulated node do not exist here.

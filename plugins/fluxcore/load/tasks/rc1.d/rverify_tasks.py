@@ -60,8 +60,9 @@ def setup(context: Any) -> None:
             _add_fallback(context.modprobe.get_task(SCHEDULER))
     with _logged("device cgroups are left to Flux's own mapper"):
         if context.conf_get("exec.sdexec-constrain-resources") and not context.dry_run:
-            modules = os.path.join(LOAD, "modules")
-            context.setenv("FLUX_MODULE_PATH", f"{modules}:{context.getenv('FLUX_MODULE_PATH', '')}")
+            # After `rverify flux install` this bypasses the stubs, which are what names rverify's Python.
+            modules = f"{os.path.join(LOAD, 'modules')}:{context.getenv('FLUX_MODULE_PATH', '')}"
+            context.setenv({"FLUX_MODULE_PATH": modules, "RVERIFY_PYTHON": os.environ.get("RVERIFY_PYTHON")})
 
 
 def _add_fallback(scheduler: Any) -> None:
