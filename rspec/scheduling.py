@@ -4,7 +4,8 @@
         "version": 1,
         "type": "pc2", "affinity": "sector-7", "resource": "nvidia.com/gpu", "max_hca_per_gpu": "closest",
         "hosts": {"node3": [{
-            "gpus": [{"id": 2, "sessions": 1, "max_sessions": 18, "memory": 6442450944, "nics": ["mlx5_1"]}],
+            "gpus": [{"id": 2, "sessions": 1, "max_sessions": 18, "memory": 6442450944, "nics": ["mlx5_1"],
+                      "pci": "0000:af:00.0", "uuid": "GPU-5e1f...", "model": "Tesla T4", "local": true}],
             "resources": {"scratch": 483183820800}}]}}}
 
 Flux rejects a GPU that is in two jobs' `R_lite`, so a shared GPU (one with `sessions`) stands only here. A whole GPU
@@ -43,12 +44,23 @@ class GpuShare(NamedTuple):
     caps_threads: bool = False  # MPS holds the job to its part of the GPU's threads
 
 
+class GpuRecord(NamedTuple):
+    """Which card a job's GPU was, and whether one of the job's cores was next to it. It outlasts a renumbering."""
+
+    pci: str | None = None
+    partition: int | None = None
+    uuid: str | None = None
+    model: str | None = None
+    local: bool | None = None
+
+
 class NodeShare(NamedTuple):
     """A job's GPUs and counted resources on one broker rank."""
 
     host: str
     gpus: tuple[GpuShare, ...] = ()
     resources: Mapping[str, int] = {}
+    records: Mapping[int, GpuRecord] = {}  # by GPU id
 
 
 class JobShare(NamedTuple):
@@ -64,7 +76,7 @@ class JobShare(NamedTuple):
         """The value of `R.scheduling.rverify`."""
         hosts: dict[str, list[dict[str, Any]]] = {}
         for node in self.nodes:
-            gpus = [_without_blanks({**gpu._asdict(), "nics": list(gpu.nics)}) for gpu in node.gpus]
+            gpus = [_gpu_entry(gpu, node.records.get(gpu.id, GpuRecord())) for gpu in node.gpus]
             hosts.setdefault(node.host, []).append(_without_blanks({"gpus": gpus, "resources": dict(node.resources)}))
         labels = {name: getattr(self, name) for name in _LABELS}
         return {"version": VERSION, **_without_blanks(labels), "hosts": hosts}
@@ -121,7 +133,15 @@ def _read_nodes(hosts: Mapping[str, list[Any]], nodelist: Iterable[str]) -> Iter
     for host in nodelist:
         entry: Any = next(remaining[host], {}) if host in remaining else {}
         resources = {name: _whole(amount, name) for name, amount in entry.get("resources", {}).items()}
-        yield NodeShare(host, tuple(map(_read_gpu, entry.get("gpus", ()))), resources)
+        gpus = tuple(map(_read_gpu, entry.get("gpus", ())))
+        records = (GpuRecord(*map(each.get, GpuRecord._fields)) for each in entry.get("gpus", ()))
+        known = {gpu.id: record for gpu, record in zip(gpus, records) if record != GpuRecord()}
+        yield NodeShare(host, gpus, resources, known)
+
+
+def _gpu_entry(gpu: GpuShare, record: GpuRecord) -> dict[str, Any]:
+    known = {name: value for name, value in zip(record._fields, record) if value is not None}
+    return {**_without_blanks({**gpu._asdict(), "nics": list(gpu.nics)}), **known}
 
 
 def _read_gpu(entry: Mapping[str, Any]) -> GpuShare:

@@ -19,10 +19,11 @@ from typing import Any, Protocol
 
 from rverify.base.errors import InputError
 from rverify.base.files import FilePath
-from rverify.base.records import from_json
+from rverify.base.records import from_json, to_json
 from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
 from rverify.local.service import LocalService
 from rverify.placement.model.policy import parse_ids
+from rverify.placement.report.history import History, Window
 from rverify.placement.report.overview import Figures, Overview, figures_of, overview_of
 from rverify.placement.report.records import Status
 from rverify.plugins.fluxcore.client.service import FluxService
@@ -36,6 +37,7 @@ class _Service(Protocol):
     def command(self, name: str, arguments: Reply) -> Reply: ...
     def move(self, arguments: Reply) -> Reply: ...
     def events(self, follow: bool) -> Iterator[Reply]: ...
+    def history(self, window: Window, with_requests: bool) -> History: ...
 
 
 class Control:
@@ -69,6 +71,19 @@ class Control:
     def events(self, *, follow: bool = False) -> Iterator[Reply]:
         """The recent decisions, and with `follow` each new one as it is made."""
         return self._service.events(follow)
+
+    def usage(self, by: str = "user", *, since: object = None, until: object = None) -> Reply:
+        """GPU time, waits and locality by user, gpu or type. Times are dates, or how long ago, such as `7d`."""
+        from rverify.formats.dates import parse_moment
+        from rverify.placement.report.usage import GROUPINGS, usage_of
+
+        if by not in GROUPINGS:
+            raise InputError(f"usage is by {', '.join(GROUPINGS)}, not by {by!r}")
+        window = Window(*(None if each is None else parse_moment(each, time.time()) for each in (since, until)))
+        return dict(to_json(usage_of(self._history(window, False), by, window)))
+
+    def _history(self, window: Window, with_requests: bool) -> History:
+        return self._service.history(window, with_requests)
 
     def drain(self, hosts: str | None = None, gpus: object = None, *, reason: str = "") -> Reply:
         return self._service.command("drain", {"hosts": hosts, "gpus": _ids(gpus), "reason": reason})

@@ -16,6 +16,7 @@ _SECTIONS = {
     "Place and bind": {"place": "place", "env": "env", "run": "run"},
     "Operate": {
         **dict.fromkeys(("status", "why", "events"), "observe"),
+        "usage": "usage",
         **dict.fromkeys(("drain", "undrain", "set", "pin", "hold", "release", "pause", "resume"), "operate"),
     },
     "Plug in": {"flux": "flux", "slurm": "slurm"},

@@ -1,11 +1,11 @@
-"""A job's `submit`: a time from the start, or a date and time as people and spreadsheets write them."""
+"""A job's `submit` and the ends of a report's window: times and dates as people and spreadsheets write them."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple, Union
 
 from rverify.base import keys
@@ -44,9 +44,11 @@ class DateError(InputError):
 
 
 def parse_submit(value: object) -> Submit:
+    return _written_date(value) if _LOOKS_LIKE_A_DATE.search(str(value).strip()[:80]) else parse_duration(value)
+
+
+def _written_date(value: object) -> WrittenDate:
     text = " ".join(str(value).split())
-    if not _LOOKS_LIKE_A_DATE.search(text[:80]):
-        return parse_duration(value)
     with suppress(ValueError):
         moment = datetime.fromisoformat(text)
         return WrittenDate(text, moment, moment)
@@ -57,6 +59,33 @@ def parse_submit(value: object) -> Submit:
 
 
 SUBMIT = keys.parsed("submit", parse_submit, "Seconds, a time such as 10m, or a date and time")
+
+
+def parse_moment(value: object, now: float) -> float:
+    """Seconds since the epoch, from a date and time, `today`, `yesterday`, or how long ago: `7d`, `-7d`, `7 days ago`."""
+    text = " ".join(str(value).lower().split())
+    if text == "now":
+        return now
+    if text in ("today", "yesterday"):
+        day = datetime.fromtimestamp(now) - timedelta(days=text == "yesterday")
+        return datetime(day.year, day.month, day.day).timestamp()
+    if re.fullmatch(r"@?[0-9]{10}(\.[0-9]*)?", text):  # as `date +%s` prints it
+        return float(text.lstrip("@"))
+    if re.fullmatch(r"20[0-9]{6}", text):
+        raise InputError(f"{quoted(value)} could be a date or seconds; {_ADVICE}, or add the unit s")
+    if not _LOOKS_LIKE_A_DATE.search(text[:80]):
+        span = text.removeprefix("-").removesuffix(" ago")
+        weeks = re.fullmatch(r"([0-9]{1,4}) ?w(?:eeks?)?", span)
+        try:
+            return now - parse_duration(f"{7 * int(weeks[1])}d" if weeks else span)
+        except InputError:
+            raise InputError(f"expected a date such as 2026-03-01, or a time such as 7d, not {quoted(value)}") from None
+    written = _written_date(value)
+    readings = {each.timestamp() for each in (written.day_first, written.month_first) if each and each.year > 1970}
+    if len(readings) != 1:
+        cause = "could have the day or the month first" if readings else "is too long ago"
+        raise InputError(f"{quoted(value)} {cause}; {_ADVICE}")
+    return readings.pop()
 
 
 def are_day_numbers(cells: Sequence[str]) -> bool:

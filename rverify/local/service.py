@@ -8,9 +8,12 @@ from pathlib import Path
 
 from rverify.base.errors import InputError
 from rverify.formats.events import reply_of
+from rverify.formats.history import past_job
 from rverify.formats.messages import Json, answer, read_command
+from rverify.local import history
 from rverify.local.event_log import LogPosition
 from rverify.local.ledger import Ledger
+from rverify.placement.report.history import History, Window
 from rverify.placement.report.status import Reporter
 
 _POLL_SECONDS = 0.1
@@ -37,6 +40,12 @@ class LocalService:
 
     def move(self, arguments: Json) -> Json:
         raise InputError("only Flux can resubmit a job. Stop it, and start it again with: rverify run --pin GPU")
+
+    def history(self, window: Window, with_requests: bool) -> History:
+        state, path = self._ledger.snapshot(), self._ledger.path
+        running = [past_job(state.engine, job, None) for job in state.engine.running.values()]
+        ended = history.read(path, path.stat().st_uid, window)
+        return History([*ended, *(job for job in running if window.holds(job.start, None))], state.now)
 
     def events(self, follow: bool) -> Iterator[Json]:
         position = LogPosition()

@@ -66,6 +66,13 @@ class _Bridge:
         remote = flux.job.get_job(handle, JobID(job))["annotations"]["user"]["uri"]
         return {"R": current_r(handle, JobID(job)), "uri": JobURI(remote).local}
 
+    def history(self, window: list[Any], with_requests: bool) -> Any:
+        from rverify.base.records import to_json
+        from rverify.placement.report.history import Window
+        from rverify.plugins.fluxcore.client.history import read_history
+
+        return to_json(read_history(self._handle, Window(*window), with_requests))
+
     def move(self, arguments: Mapping[str, Any]) -> Any:
         """The copy is pinned before the job is cancelled, so a refusal leaves the job running."""
         handle, old = self._handle, JobID(arguments["job"])

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rverify.base.errors import InputError, UnavailableError
+from rverify.base.records import from_json
+from rverify.placement.report.history import History, Window
 from rverify.plugins.fluxcore.folders import LOAD
 from rverify.plugins.fluxcore.install.loading import flux_command
 
@@ -73,6 +75,14 @@ class FluxService:
 
     def move(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return dict(self._bridge.call("move", arguments))
+
+    def history(self, window: Window, with_requests: bool) -> History:
+        try:
+            return from_json(History, self._bridge.call("history", window, with_requests))
+        except SchedulerAbsentError:
+            raise UnavailableError(
+                "this Flux instance keeps no list of jobs; load it: flux module load job-list"
+            ) from None
 
     def events(self, follow: bool) -> Iterator[dict[str, Any]]:
         reply = self._rpc("events", {})

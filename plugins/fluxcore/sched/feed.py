@@ -13,6 +13,7 @@ from rverify.formats.events import events_for
 from rverify.placement.schedule.commands import Command
 from rverify.placement.schedule.decisions import Decision
 from rverify.placement.schedule.engine import Engine
+from rverify.plugins.fluxcore.sched.measures import Measures
 
 _MOST_EVENTS = 10_000
 _MOST_IN_A_REPLY = 500
@@ -33,9 +34,11 @@ class Feed:
         self._count = 0
         self._epoch = os.urandom(4).hex()  # tells readers that the module was reloaded
         self._waiting: list[_Reader] = []
+        self._measures = Measures(handle)
 
     def apply(self, command: Command) -> Sequence[Decision]:
         decisions = self._engine.apply(command, time.time())
+        self._measures.note(command, decisions)
         self.note(decisions)
         return decisions
 

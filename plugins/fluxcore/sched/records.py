@@ -13,11 +13,12 @@ from rverify.placement.allocate.launch import nics_are_exported
 from rverify.placement.model.job import Job
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.request import Grant, Need, Request
+from rverify.placement.report.locality import locality_of
 from rverify.placement.schedule.view import EngineView
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, RankGroup, ResourceSet, grouped
-from rverify.rspec.scheduling import GpuShare, JobShare, NodeShare, read_share, with_share
+from rverify.rspec.scheduling import GpuRecord, GpuShare, JobShare, NodeShare, read_share, with_share
 
 _NOT_GRANTED = 1 << 30
 _Held = tuple[IdSet, tuple[int, ...]]  # cores and GPUs
@@ -33,7 +34,7 @@ def job_r(engine: EngineView, instance: ResourceSet, job: Job) -> ResourceSet:
     ranks = IdSet(grant.rank for grant in grants) if instance.properties else IdSet()
     # A property that starts with + is for this instance alone (RFC 20).
     properties = {name: held & ranks for name, held in instance.properties.items() if held & ranks and name[0] != "+"}
-    nodes = tuple(_node_share(engine.state_of(grant.rank).kind, job.request, grant) for grant in grants)
+    nodes = tuple(_node_share(engine, job.request, grant) for grant in grants)
     share = JobShare(nodes, need.type, job.affinity, need.resource, job.request.max_hca)
     plain = not (need.type or job.affinity or any(node.gpus or node.resources for node in nodes))
     return ResourceSet(
@@ -110,11 +111,23 @@ def _all_nics(engine: EngineView, rank: int, shares: Sequence[GpuShare]) -> tupl
     return kind.nics.choose([share.id for share in shares if share.id in kind.index_of], "inf") if kind else ()
 
 
-def _node_share(kind: Kind, request: Request, grant: Grant) -> NodeShare:
+def _node_share(engine: EngineView, request: Request, grant: Grant) -> NodeShare:
+    kind = engine.state_of(grant.rank).kind
     nics = _nics_by_gpu(kind, request, grant)
     gpus = tuple(share._replace(nics=own) if own else share for share, own in zip(grant.shares, nics))
     # An instance that has the node to itself can hand out all of its counted resources.
-    return NodeShare(grant.host, gpus, kind.resources if grant.need.exclusive else dict(grant.need.resources))
+    resources = kind.resources if grant.need.exclusive else dict(grant.need.resources)
+    return NodeShare(grant.host, gpus, resources, _gpu_records(engine, grant) if gpus else {})
+
+
+def _gpu_records(engine: EngineView, grant: Grant) -> dict[int, GpuRecord]:
+    node = engine.roster.nodes[grant.rank]
+    if node.offer.assumed:
+        return {}
+    local, gpus = locality_of(engine, grant), map(node.topology.gpu, grant.gpus)
+    return {
+        gpu.id: GpuRecord(gpu.pci, gpu.partition, node.card(gpu).uuid, gpu.model, local.get(gpu.id)) for gpu in gpus
+    }
 
 
 def _nics_by_gpu(kind: Kind, request: Request, grant: Grant) -> Iterator[tuple[str, ...]]:

@@ -20,7 +20,7 @@ _GPU_X, _GPU_WIDTH, _GPU_HEIGHT = 450, 320, 58
 _MEASURED_HEIGHT = 28
 _NIC_X, _NIC_WIDTH, _NIC_HEIGHT = 836, 112, 22
 _INK, _FAINT, _LINE, _FREE, _ALERT = "#1f2933", "#616e7c", "#bcc6d0", "#ffffff", "#cf1124"
-_JOB_COLOURS = (
+JOB_COLOURS = (
     "#2b6cb0",
     "#2f855a",
     "#b7791f",
@@ -59,7 +59,7 @@ class _Drawing:
         self._gpu_height = _GPU_HEIGHT + _MEASURED_HEIGHT * has_measures
         self._holders = [
             _Holder(job, IdSet.parse(node.cores), node.gpus, colour)
-            for (job, node), colour in zip(held, cycle(_JOB_COLOURS))
+            for (job, node), colour in zip(held, cycle(JOB_COLOURS))
         ]
         self._owner = {core: holder for holder in self._holders for core in holder.cores}
         self._parts: list[str] = []

@@ -16,6 +16,7 @@ from rverify.placement.model.request import Grant
 from rverify.placement.report import records
 from rverify.placement.report.explain import Explainer
 from rverify.placement.report.forecast import forecast
+from rverify.placement.report.locality import locality_of
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.schedule.view import EngineView
 
@@ -181,8 +182,7 @@ class _Holder(NamedTuple):
 
 def is_local(engine: EngineView, grant: Grant) -> bool:
     """Whether each of the grant's GPUs has one of the grant's cores beside it."""
-    kind = engine.state_of(grant.rank).kind
-    return all(kind.gpus[kind.index_of[gpu]].near & grant.core_mask for gpu in grant.gpus if gpu in kind.index_of)
+    return all(locality_of(engine, grant).values())
 
 
 def _drain_state(reason: str | None, holders: Sequence[_Holder]) -> str:

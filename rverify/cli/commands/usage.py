@@ -1,0 +1,67 @@
+"""`rverify usage`."""
+
+from __future__ import annotations
+
+import time
+
+import click
+
+from rverify.base.records import to_json
+from rverify.base.text import printable
+from rverify.cli.options.common import PATH, Parsed, json_option
+from rverify.cli.render.terminal import echo_json
+from rverify.cli.render.usage import draw_usage, usage_text
+from rverify.control import connect
+from rverify.formats.dates import parse_moment
+from rverify.formats.history import job_list_text
+from rverify.placement.report.history import Window
+from rverify.placement.report.usage import GROUPINGS, holdings_by, usage_of
+
+_WHEN = Parsed("when", lambda text: parse_moment(text, time.time()))
+
+
+@click.command("usage")
+@click.option("--since", type=_WHEN, help="A date and time, or how long ago, such as 7d. Default: all that is kept.")
+@click.option("--until", type=_WHEN, help="Default: now.")
+@click.option("--by", type=click.Choice(GROUPINGS, case_sensitive=False), default="user", help="Default: user.")
+@click.option("--jobs", "as_jobs", is_flag=True, help="Print the jobs as a job list, for `place` to replay.")
+@click.option("--svg", is_flag=True, help="Plot the GPUs held over time.")
+@click.option("--state-dir", type=PATH, metavar="DIR", help="The state directory of `rverify run`.")
+@click.option("--uri", metavar="URI", help="A Flux instance. Default: the enclosing one.")
+@json_option
+def usage_command(
+    since: float | None,
+    until: float | None,
+    by: str,
+    as_jobs: bool,
+    svg: bool,
+    state_dir: str | None,
+    uri: str | None,
+    as_json: bool,
+) -> None:
+    """Show GPU time, waits and locality, by user, GPU or job type.
+
+    \b
+    Examples:
+      rverify usage --since 7d
+      rverify usage --by gpu --svg > gpus.svg
+      rverify usage --jobs | rverify place - --topology cluster.yaml --policy new.yaml
+    """
+    if svg and (as_jobs or as_json):
+        raise click.UsageError("choose one of --jobs, --json and --svg")
+    if state_dir and uri:
+        raise click.UsageError("give --state-dir or --uri, not both")
+    if since is not None and since >= (time.time() if until is None else until):
+        raise click.UsageError(f"--since must be {'in the past' if until is None else 'earlier than --until'}")
+    window = Window(since, until)
+    history = connect(state_dir=state_dir, uri=uri)._history(window, as_jobs)
+    if as_jobs:
+        click.echo(job_list_text(history))
+    elif svg:
+        click.echo(draw_usage(usage_of(history, by, window), holdings_by(history, by, window)))
+    elif as_json:
+        echo_json(to_json(usage_of(history, by, window)))
+    else:
+        click.echo(usage_text(usage_of(history, by, window)))
+    for note in history.notes if as_jobs or not as_json else ():
+        click.echo(printable(f"rverify: note: {note}"), err=True)
