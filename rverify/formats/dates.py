@@ -62,7 +62,7 @@ SUBMIT = keys.parsed("submit", parse_submit, "Seconds, a time such as 10m, or a 
 
 
 def parse_moment(value: object, now: float) -> float:
-    """Seconds since the epoch, from a date and time, `today`, `yesterday`, or how long ago: `7d`, `-7d`, `7 days ago`."""
+    """Seconds since the epoch, from a date and time, `today`, `yesterday`, or how long ago: `7d`, `7 days ago`."""
     text = " ".join(str(value).lower().split())
     if text == "now":
         return now

@@ -67,7 +67,7 @@ class _Reader:
 
     def notes(self, jobs: Sequence[PastJob]) -> Iterator[str]:
         if self._forbidden:
-            yield f"left out: {plural(self._forbidden, 'job')} of other users, whose R only the instance's owner may read"
+            yield f"left out: {plural(self._forbidden, 'job')} of other users, whose R Flux does not let you read"
         if self._unreadable:
             yield f"left out: {plural(self._unreadable, 'job')} whose R is gone or cannot be read"
         if unnamed := sum(any(gpu.pci is None and gpu.uuid is None for gpu in job.gpus) for job in jobs):

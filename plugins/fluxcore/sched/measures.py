@@ -1,4 +1,4 @@
-"""Leave the mean use of a job's GPUs in its KVS directory when it ends. It is all that `usage` needs and Flux lacks."""
+"""Leave the mean use of a job's GPUs in its KVS directory when it ends: all that `usage` needs and Flux lacks."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ class Measures:
 
     def _store(self, job: Job) -> None:
         if uses := self._meter.note_end(job, time.time()):
-            hosts = {grant.rank: grant.host for grant in job.grants}
-            gpus = [{"host": hosts[rank], "id": id_, **use._asdict()} for (rank, id_), use in uses.items()]
+            gpus = [{"host": host, "id": id_, **use._asdict()} for (host, id_), use in uses.items()]
             key = f"{JobID(job.id).kvs}.{stored.MEASURED}"
             stored.commit(self._handle, {key: {"version": 1, "gpus": gpus}}).then(lambda _: None)

@@ -46,12 +46,17 @@ class _Gauge(NamedTuple):
         return self.totals.plus(self.reading, max(now - self.time, 0))
 
 
+class _Start(NamedTuple):
+    job: Job  # with all of its grants, some of which it may give back before it ends
+    totals: Mapping[tuple[str, int], Totals]
+
+
 class Meter:
-    """A reading holds until the next. Each GPU has running totals, so a reading costs the same however many share it."""
+    """A reading holds until the next. Each GPU has running totals, so a reading costs nothing for each job."""
 
     def __init__(self) -> None:
         self._gauges: dict[int, dict[int, _Gauge]] = {}  # by rank and GPU id
-        self._at_start: dict[str, dict[tuple[int, int], Totals]] = {}
+        self._at_start: dict[str, _Start] = {}
 
     def note_readings(self, rank: int, conditions: Mapping[int, GpuCondition], now: float) -> None:
         readings = {id_: each.measured for id_, each in conditions.items() if each.measured}
@@ -62,19 +67,19 @@ class Meter:
 
     def note_start(self, job: Job, now: float) -> None:
         if self._gauges:
-            self._at_start[job.id] = self._totals(job, now)
+            self._at_start[job.id] = _Start(job, self._totals(job, now))
 
-    def note_end(self, job: Job, now: float) -> dict[tuple[int, int], MeanUse]:
-        """By rank and GPU id. A job that began before the first reading has been measured from that one on."""
+    def note_end(self, job: Job, now: float) -> dict[tuple[str, int], MeanUse]:
+        """By host and GPU id. A job that began before the first reading has been measured from that one on."""
         if not self._gauges:
             return {}
-        before = self._at_start.pop(job.id, {})
+        job, before = self._at_start.pop(job.id, _Start(job, {}))
         means = {gpu: totals.since(before.get(gpu, Totals())).mean() for gpu, totals in self._totals(job, now).items()}
         return {gpu: mean for gpu, mean in means.items() if mean}
 
-    def _totals(self, job: Job, now: float) -> dict[tuple[int, int], Totals]:
+    def _totals(self, job: Job, now: float) -> dict[tuple[str, int], Totals]:
         return {
-            (grant.rank, id_): gauge.at(now)
+            (grant.host, id_): gauge.at(now)
             for grant in job.grants
             for id_ in grant.gpus
             if (gauge := self._gauges.get(grant.rank, {}).get(id_))
