@@ -264,6 +264,22 @@ def _node_line(case, rng):
     return not case.detects or case.node_words.clear()
 
 
+def _second_share(case, rng):
+    name = next((name for name in ("shard", "mps") if name not in case.gres_types), None)
+    if name:
+        case.gres_types.append(name)
+        case.declare(f"{name}:{len(case.cards) * 4}")
+    return name
+
+
+def _only_a_count(case, rng):
+    if case.named("gpu") and not case.detects:
+        case.lines = [line for line in case.lines if line not in case.named("gpu")]
+        case.lines.append({"Name": "gpu", "Count": str(len(case.cards)), "Flags": "CountOnly"})
+        return True
+    return False
+
+
 def _select_type(case, rng):
     case.settings.update(SelectType="select/linear", SelectTypeParameters="CR_Memory")
     return True
@@ -272,7 +288,7 @@ def _select_type(case, rng):
 CHANGES = (
     *(_drop_key, _drop_line, _repeat_line, _one_more_gpu, _misspell_key, _reorder_keys, _retype, _swap_file_keys),
     *(_change_count, _change_count, _change_type, _change_type, _garble_entry, _gres_types),
-    *(_autodetect, _no_plugin, _fileless_gpu, _node_line, _select_type),
+    *(_autodetect, _no_plugin, _fileless_gpu, _node_line, _select_type, _second_share, _only_a_count),
     _set(["gpu"], "Count", ("1", "2", "4", "two", "0")),
     _set(["gpu"], "Type", ("h100", "A100", "t4")),
     _set(["gpu"], "Name", ("GPU", "gpus", "nic")),

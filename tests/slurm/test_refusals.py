@@ -49,6 +49,7 @@ def codes(found):
         ("gpu:3", f"{TWO};Name=gpu File=/dev/nvidia2 Flags=opencl_env", "gres-lines-conflict", "which has none"),
         ("gpu:2", "AutoDetect=nvml;Name=gpu;Name=gpu", "gres-lines-conflict", "gres.conf:3: slurmd does not start"),
         ("gpu:2", f"AutoDetect=cuda;{TWO}", "autodetect-invalid", "Use one of"),
+        ("gpu:2, mps:8", TWO, "bad-syntax", "slurm.conf:3: expected Key=Value, not 'mps:8'"),
         ("gpu:2x", TWO, "gres-entry-invalid", "slurm.conf:3: Slurm drops or misreads 'gpu:2x'"),
         ("gpu:a:1,gpu:1", TWO, "gres-entry-invalid", "Type all"),
         ("gpu:a100:2", f"{TWO} Type=A100", "gres-type-mismatch", "Spell them alike"),

@@ -100,9 +100,13 @@ def _flaw_of_file(data: bytes) -> str | None:
 
 
 def _with_pairs(line: Line, text: str) -> Line:
-    values = parse_pairs(text, line.path, line.number)
+    values, rest = _leading_pairs(text)
+    if rest and not values:
+        raise line.error(_not_a_pair(rest))
     empty = next((key for key, value in values.items() if not value and '""' not in text), None)
     flaw = empty and f"{empty}= has no value, so Slurm refuses the line or takes the next word for one. Give it one"
+    if rest:
+        flaw = f"{_not_a_pair(rest)}, so Slurm refuses the file. A value has no spaces, and a comment starts with #"
     return line._replace(values=values, flaw=flaw)
 
 
@@ -127,10 +131,18 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str, str]]:
 
 
 def parse_pairs(text: str, source: str, number: int) -> dict[str, str]:
-    values, position = {}, 0
-    while position < len(text):
-        match = _PAIR.match(text, position)
-        if not match:
-            raise InputError(f"expected Key=Value, not {quoted(text[position:].strip(), 40)}", source, number)
-        values[match[1].lower()], position = match[2] or match[3] or "", match.end()
+    values, rest = _leading_pairs(text)
+    if rest:
+        raise InputError(_not_a_pair(rest), source, number)
     return values
+
+
+def _leading_pairs(text: str) -> tuple[dict[str, str], str]:
+    values, position = {}, 0
+    while match := _PAIR.match(text, position):
+        values[match[1].lower()], position = match[2] or match[3] or "", match.end()
+    return values, text[position:].strip()
+
+
+def _not_a_pair(text: str) -> str:
+    return f"expected Key=Value, not {quoted(text, 40)}"
