@@ -125,16 +125,21 @@ class Control:
         return self._service.move(arguments) if move else self._service.command("pin", arguments)
 
 
-def connect(*, state_dir: FilePath | None = None, uri: str | None = None) -> Control:
-    """A state directory or a Flux instance.
+def connect(*, state_dir: FilePath | None = None, uri: str | None = None, slurm: bool = False) -> Control:
+    """A state directory, a Flux instance, or a Slurm cluster, which can only be watched.
 
-    With neither given: RVERIFY_STATE_DIR; else the enclosing Flux instance; else the default state directory if
-    `rverify run` has used it; else the system's Flux instance.
+    With none given: RVERIFY_STATE_DIR; else the enclosing Flux instance; else the default state directory if
+    `rverify run` has used it; else the system's Slurm or Flux.
     """
     if uri is not None:
         return Control(FluxService(uri))
     named = state_dir or os.environ.get(STATE_DIR_VARIABLE)
     default = default_state_dir(os.environ)
+    if slurm or not (named or os.environ.get("FLUX_URI") or default.exists() or not shutil.which("scontrol")):
+        from rverify.plugins.slurm.watch.service import SlurmService, is_the_manager
+
+        if slurm or is_the_manager(os.environ):
+            return Control(SlurmService(os.environ))
     if not named and (os.environ.get("FLUX_URI") or (not default.exists() and shutil.which("flux"))):
         return Control(FluxService())
     return Control(LocalService(Path(named) if named else default))

@@ -11,8 +11,7 @@ from rverify.plugins.slurm.config.conf import SlurmConf
 from rverify.plugins.slurm.config.hardware import unusable_indexes
 from rverify.plugins.slurm.config.lint import lint, of_cluster, of_hosts
 from rverify.plugins.slurm.config.releases import Release
-from rverify.plugins.slurm.hooks.settings import HookSettings
-from rverify.plugins.slurm.hooks.wiring import settings_path, wiring_faults
+from rverify.plugins.slurm.hooks.wiring import wiring_faults
 from rverify.plugins.slurm.jobs.cluster import ClusterState
 from rverify.plugins.slurm.jobs.nodes import SlurmNode
 from rverify.plugins.slurm.jobs.records import JobRecord, NodeRecord
@@ -30,12 +29,6 @@ _NO_IDS = IdSet()
 def lint_with_hooks(conf: SlurmConf, topology: Topologies, policy: Policy | None, release: Release | None) -> Report:
     hooks = of_cluster(wiring_faults(conf, release), len(conf.nodes))
     return lint(conf, topology, policy, release).with_findings(*hooks)
-
-
-def stored_topology(conf: SlurmConf) -> str | None:
-    """The one that the hooks were installed with."""
-    path = settings_path(conf)
-    return HookSettings.load(str(path)).topology if path.exists() else None
 
 
 def audit(state: ClusterState, conf: SlurmConf, topology: Topologies = None, policy: Policy | None = None) -> Report:

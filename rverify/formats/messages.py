@@ -44,8 +44,7 @@ def answer(reporter: Reporter, question: str, arguments: Json) -> Json:
     elif question == "figures":
         reply = to_json(figures_of(reporter.status(hosts, estimates=False)))
     elif question == "why":
-        reply = to_json(reporter.why(arguments["job"]))
-        reply = {**reply.pop("job"), **reply}
+        reply = write_why(reporter.why(arguments["job"]))
     elif question == "draining":
         work = engine.remaining_work(engine.target(hosts, arguments.get("gpus")), reporter.now)
         hidden = any(not reporter.shows(engine.running[job]) for job in work.jobs)
@@ -57,6 +56,11 @@ def answer(reporter: Reporter, question: str, arguments: Json) -> Json:
     else:
         raise InputError(f"unknown question {quoted(question)}")
     return reply
+
+
+def write_why(why: Why) -> Json:
+    reply = to_json(why)
+    return {**reply.pop("job"), **reply}
 
 
 def read_why(reply: Json) -> Why:

@@ -62,7 +62,7 @@ def audit(cluster):
 
 def test_every_kind_of_node_comes_up_and_stays_up(fleet):
     health_check(fleet, *fleet.hosts)
-    assert fleet.node_states() == ["idle"] * 6
+    fleet.wait_until(lambda: fleet.node_states() == ["idle"] * 6, "idle nodes")
     assert not (fleet.folder / "hooks.log").exists()
     for gres, host in {"gpu:mi:6": "cpx", "gpu:1g.5gb:2": "mig", "gpu:1": "n1"}.items():
         assert fleet.out("srun", f"--gres={gres}", "printenv", "SLURMD_NODENAME") == host

@@ -8,7 +8,7 @@ from rverify.base.text import plural, quoted
 from rverify.plugins.slurm.config import releases
 from rverify.plugins.slurm.config.gres_lines import SHARED
 from rverify.plugins.slurm.config.node_config import NodeConfig
-from rverify.plugins.slurm.config.sharing import mig_faults, sharing_faults
+from rverify.plugins.slurm.config.sharing import is_tracked, mig_faults, sharing_faults
 from rverify.rspec.idset import IdSet
 from rverify.topology.faults import ERROR, WARNING, Fault
 
@@ -37,7 +37,7 @@ def refusals(config: NodeConfig) -> Iterator[Fault]:
         elif taken.listed or taken.records:
             yield from _counts(config, name)
     yield from mig_faults(registration, [name for name in SHARED if name in conf.gres_types], config.release)
-    for find in (_cores, _links, _cloud):
+    for find in (_cores, _links, _cloud, _two_ways_to_share):
         yield from find(config)
 
 
@@ -147,3 +147,15 @@ def _cloud(config: NodeConfig) -> Iterator[Fault]:
         text = f"the controller cannot use {setting} for a State=CLOUD node, and before {since} does not start."
         severity = releases.refused_before(config.release, since)
         yield setting.line.fault("autodetect-invalid", f"{text} List the GPUs, with AutoDetect=off.", severity)
+
+
+def _two_ways_to_share(config: NodeConfig) -> Iterator[Fault]:
+    """The controller ties only the later one in GresTypes to the GPUs."""
+    names = [name for name in dict.fromkeys(config.conf.gres_types) if name in SHARED and config.node.total(name)]
+    if len(names) > 1:
+        is_lost = not is_tracked(config.registration) and any(
+            r.files for r in config.registration.taken[names[0]].records
+        )
+        effect = f"drops each GPU's {names[0]} count" if is_lost else "does not keep their jobs off one another's GPU"
+        text = f"with both {' and '.join(names)} on a node, Slurm {effect}. Use one of them."
+        yield config.node.line.fault("gres-lines-conflict", text, ERROR if is_lost else WARNING)

@@ -18,9 +18,9 @@ def shares_of(registration: Registration, name: str) -> list[int]:
     taken, gpus = registration.taken.get(name), registration.gpus
     if not taken or not taken.records or not gpus:
         return [0] * len(gpus)
-    if all(record.files for record in taken.records) and _is_tracked(registration):
+    if all(record.files for record in taken.records) and is_tracked(registration):
         return _by_file(taken.records, gpus)[0]
-    return _evenly(registration.node.total(name), len(gpus))
+    return evenly(registration.node.total(name), len(gpus))
 
 
 def sharing_faults(registration: Registration, name: str, release: Release | None) -> Iterator[Fault]:
@@ -55,12 +55,12 @@ def mig_faults(registration: Registration, shared: Sequence[str], release: Relea
         yield several.line.fault("shards-split-gpu", f"{text} {cure}.", releases.refused_before(release, since))
 
 
-def _is_tracked(registration: Registration) -> bool:
+def is_tracked(registration: Registration) -> bool:
     """The controller keeps a count for each GPU only if some line has Cores= or a type."""
     return bool(registration.autodetect) or any(gpu.cores or gpu.type for gpu in registration.gpus)
 
 
-def _evenly(total: int, gpus: int) -> list[int]:
+def evenly(total: int, gpus: int) -> list[int]:
     base, extra = divmod(total, gpus)
     return [base + (at >= gpus - extra) for at in range(gpus)]
 
@@ -101,7 +101,7 @@ def _other_types(registration: Registration, name: str, release: Release | None)
     """A share takes the type of its GPU, whatever its own line says."""
     node, gpus = registration.node, registration.gpus
     declared = {entry.type: entry.amount for entry in node.declared(name)}
-    if None in declared or not _is_tracked(registration):
+    if None in declared or not is_tracked(registration):
         return
     shares = shares_of(registration, name)
     for type_, amount in declared.items():

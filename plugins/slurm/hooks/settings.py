@@ -28,7 +28,11 @@ class HookSettings(NamedTuple):
 
     @classmethod
     def load(cls, path: str) -> HookSettings:
-        stored = json.loads(Path(path).read_bytes())
-        if stored.pop("version") > _VERSION:
-            raise InputError("written by a newer rverify; run `rverify slurm install` again", path)
-        return cls(**stored)
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored.pop("version") <= _VERSION:
+                return cls(**stored)
+            cause = "written by a newer rverify"
+        except (ValueError, TypeError, KeyError, AttributeError):
+            cause = "it is damaged"
+        raise InputError(f"{cause}; run `rverify slurm install` again", path)

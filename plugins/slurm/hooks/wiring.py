@@ -10,6 +10,7 @@ from rverify.plugins.slurm.config import releases
 from rverify.plugins.slurm.config.conf import SlurmConf
 from rverify.plugins.slurm.config.lines import Line
 from rverify.plugins.slurm.config.releases import Release
+from rverify.plugins.slurm.hooks.settings import HookSettings
 from rverify.rspec.idset import IdSet
 from rverify.topology.faults import WARNING, Fault
 
@@ -25,6 +26,12 @@ def is_included(conf: SlurmConf) -> bool:
 
 def settings_path(conf: SlurmConf) -> Path:
     return Path(conf.path).absolute().parent / FOLDER / SETTINGS_FILE
+
+
+def stored_topology(conf: SlurmConf) -> str | None:
+    """The one that the hooks were installed with."""
+    path = settings_path(conf)
+    return HookSettings.load(str(path)).topology if os.access(path, os.R_OK) else None
 
 
 def wiring_faults(conf: SlurmConf, release: Release | None) -> Iterator[Fault]:

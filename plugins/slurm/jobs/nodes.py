@@ -24,9 +24,16 @@ class SlurmNode(NamedTuple):
     sockets: int
     cores_per_socket: int
     threads: int
+    cpus: int
+    weight: int
     gres: tuple[Declared, ...]
     partitions: tuple[str, ...]
     release: Release | None  # of its slurmd, once that has registered
+
+    @property
+    def cpus_per_core(self) -> int:
+        """Its threads, or 1 where the site has Slurm count cores."""
+        return max(self.cpus // (self.sockets * self.cores_per_socket), 1)
 
     @property
     def is_drained_by_us(self) -> bool:
@@ -57,6 +64,8 @@ def _node(chunk: str) -> SlurmNode:
         number("Sockets"),
         number("CoresPerSocket"),
         number("ThreadsPerCore"),
+        number("CPUTot"),
+        number("Weight"),
         parse_declared(fields.get("Gres", ""))[0],
         tuple(filter(None, fields.get("Partitions", "").split(","))),
         Release(int(version[1]), int(version[2])) if version else None,

@@ -11,12 +11,14 @@ from rverify.base.errors import InputError
 from rverify.base.limits import MAX_DEVICE_ID, MAX_GPUS
 from rverify.base.text import quoted
 from rverify.plugins.slurm.config.hostnames import MAX_NAMES, expand
+from rverify.plugins.slurm.jobs.requests import Submission, read_submission
 from rverify.rspec.idset import IdSet
 
 _RECORD = re.compile(r"^[ \t]*(?=JobId=[0-9]+ )", re.MULTILINE)
 _NODES = re.compile(r"\s+Nodes=(\S+) CPU_IDs=(\S*) Mem=\S+ GRES=(\S*)")
 _DETAIL_START = re.compile(r"CoreSpec=\S+\s+JOB_GRES=\S*|ThreadSpec=\S+\s+JOB_GRES=\S*")
 _GRES = re.compile(r"(?:gres[:/])?([^:,()=]+)((?:[:=][^:,()]+|:\(null\))*)(?:\(([^()]*)\))?(?:,|$)")
+_FIELD = re.compile(r"(?<!\S)([A-Za-z]+)=(\S*)")
 _SHARED = ("shard", "mps")
 
 
@@ -47,6 +49,7 @@ class JobRecord(NamedTuple):
     end: int
     nodes: tuple[NodeRecord, ...]
     counts_cores: bool = False
+    submission: Submission = Submission()
 
 
 def parse_job_records(text: str, source: str) -> list[JobRecord]:
@@ -82,18 +85,23 @@ def _record(chunk: str) -> JobRecord:
     elif "HetJobOffset" in ids:
         label = f"{ids.get('HetJobId')}+{ids['HetJobOffset']}"
 
+    fields = dict(reversed(_FIELD.findall(body)))  # the first of a name, since the user's own text comes last
+
     def field(name: str) -> str:
-        found = re.search(rf"(?<!\S){name}=(\S*)", body)
-        if not found:
+        if name not in fields:
             raise InputError(f"job {label} has no {name}; is the output truncated?")
-        return found[1]
+        return str(fields[name])
 
     nodes = tuple(_node_records(body))
     listed = field("NodeList")
     if nodes and sorted(host for node in nodes for host in node.hosts) != sorted(expand(listed)):
         raise InputError(f"the details of job {label} do not cover its nodes, {listed}; is the output truncated?")
     end = 0 if field("TimeLimit") == "UNLIMITED" else _seconds(field("EndTime"))
-    return JobRecord(ids["JobId"], label, field("JobState"), _seconds(field("StartTime")), end, nodes)
+    name = rest[: len(rest) - len(body)].strip()
+    submission = read_submission(name, fields, _seconds(fields.get("SubmitTime", "")))
+    return JobRecord(
+        ids["JobId"], label, field("JobState"), _seconds(field("StartTime")), end, nodes, False, submission
+    )
 
 
 def _node_records(body: str) -> Iterator[NodeRecord]:

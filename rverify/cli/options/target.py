@@ -13,17 +13,20 @@ from rverify.control import connect
 
 
 def target_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --state-dir, --uri and --json, and pass the command a `control`."""
+    """Add --state-dir, --uri, --slurm and --json, and pass the command a `control`."""
 
     @options(
         click.option("--state-dir", type=PATH, metavar="DIR", help="The state directory of `rverify run`."),
         click.option("--uri", metavar="URI", help="A Flux instance. Default: the enclosing one."),
+        click.option("--slurm", is_flag=True, help="The Slurm cluster, which can only be watched."),
         json_option,
     )
     @functools.wraps(command)
-    def with_control(state_dir: str | None, uri: str | None, **arguments: Any) -> None:
+    def with_control(state_dir: str | None, uri: str | None, slurm: bool, **arguments: Any) -> None:
         if state_dir and uri:
             raise click.UsageError("give --state-dir or --uri, not both")
-        command(control=connect(state_dir=state_dir, uri=uri), **arguments)
+        if slurm and (state_dir or uri):
+            raise click.UsageError("--slurm takes neither --state-dir nor --uri")
+        command(control=connect(state_dir=state_dir, uri=uri, slurm=slurm), **arguments)
 
     return with_control

@@ -1,0 +1,1 @@
+"""`status` and `why` for a Slurm cluster. Slurm stays the scheduler, so nothing here changes anything."""
