@@ -10,6 +10,7 @@ from rverify.base.text import named_ids, shortened
 from rverify.binding.devices import reachable_gpus
 from rverify.binding.masks import read_masks
 from rverify.rspec.idset import IdSet
+from rverify.rspec.scheduling import GpuShare
 from rverify.topology.model import Topology
 
 # Set by the Flux plugin, whose brokers know what a device cgroup around them lets through.
@@ -22,6 +23,7 @@ class UsablePart(NamedTuple):
     cores: IdSet
     gpus: IdSet
     accessible: IdSet | None
+    shares: tuple[GpuShare, ...] = ()  # where its job has only some of a GPU's sessions
 
 
 def why_withheld(node: Topology, usable: UsablePart, env: Mapping[str, str]) -> str | None:
@@ -43,9 +45,10 @@ def usable_part(node: Topology, env: Mapping[str, str]) -> UsablePart:
     if ACCESSIBLE_VARIABLE in env:
         accessible: IdSet | None = IdSet.coerce(env[ACCESSIBLE_VARIABLE])
     elif "SLURM_JOB_ID" in env:
-        from rverify.plugins.slurm.jobs.step import step_gpus
+        from rverify.plugins.slurm.jobs.step import held_shards, step_gpus
 
-        return UsablePart(cores, *step_gpus(node, env))
+        gpus, accessible = step_gpus(node, env)
+        return UsablePart(cores, gpus, accessible, held_shards(node, env, gpus))
     else:
         accessible = reachable_gpus(node)
     return UsablePart(cores, read_masks(node, env, accessible).gpus, accessible)

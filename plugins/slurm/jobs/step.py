@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import socket
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from rverify.plugins.slurm.config.identity import MISSING
 from rverify.plugins.slurm.config.node_config import NodeConfig
 from rverify.plugins.slurm.config.units import sharing_a_file
 from rverify.rspec.idset import IdSet
+from rverify.rspec.scheduling import GpuShare, read_share
 from rverify.topology.model import Topology
 
 
@@ -71,6 +73,22 @@ def own_masks(node: Topology, env: Mapping[str, str], gpus: IdSet) -> Mapping[st
     if mine[0].shield and mine[0].shield not in env and mine[0].mask in env:
         own[mine[0].shield] = env.get(mine[0].borrowed or "") or ",".join(map(str, range(len(gpus))))
     return own
+
+
+def held_shards(node: Topology, env: Mapping[str, str], gpus: IdSet) -> tuple[GpuShare, ...]:
+    """The shards that this process may use on each of `gpus`. Only shards on several GPUs need the controller."""
+    count = env.get("SLURM_SHARDS_ON_NODE", "")
+    if not gpus or not re.fullmatch("[1-9][0-9]{0,8}", count):
+        return ()
+    if len(gpus) > 1:
+        from rverify.plugins.slurm.jobs.to_r import live_r
+
+        r = live_r(env["SLURM_JOB_ID"], env, own_record=True, topologies={node_name(env): node})
+        share = read_share(r.scheduling, r.hosts)
+        return next((each.gpus for each in (share.nodes if share else ()) if each.host == node_name(env)), ())
+    config = own_config(node, env)
+    limits = dict(zip(config.ids, config.shares())) if config else {}
+    return (GpuShare(gpus.first, int(count), limits.get(gpus.first) or None),)
 
 
 def step_gpus(node: Topology, env: Mapping[str, str]) -> tuple[IdSet, IdSet | None]:
