@@ -19,7 +19,7 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed
 	scripts/system-packages.sh hwloc
-	$(BIN)/python -m benchmarks $(SUITES)
+	$(if $(TRACES),RVERIFY_TRACES="$(TRACES)") $(BIN)/python -m benchmarks $(SUITES)
 
 fuzz: .venv/.installed
 	$(BIN)/python tests/fuzzer.py 20000 $$(date +%s)

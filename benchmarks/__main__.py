@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-from benchmarks import allocator, drivers, flux_speed, nesting, pipeline, scaling, startup
+from benchmarks import allocator, drivers, flux_speed, nesting, packing, philly, pipeline, scaling, startup
 
 SUITES = {
     "startup": startup.run,
@@ -14,6 +14,8 @@ SUITES = {
     "allocator": allocator.run,
     "scaling": scaling.run,
     "pipeline": pipeline.run,
+    "packing": packing.run,
+    "philly": philly.run,
     "flux": flux_speed.run,
     "nesting": nesting.run,
     "live-nesting": nesting.run_live,

@@ -59,7 +59,10 @@ def draw(runs: Mapping[str, Run], title: str, image_format: str) -> bytes:
         use = figure.add_subplot(2, 1, 1)
         queue = figure.add_subplot(2, 1, 2, sharex=use)
         scale = 1 if first.is_instant else scale
-        lines = [_draw_run(use, queue, run, end, scale, colour) for run, colour in zip(runs.values(), cycle(_COLOURS))]
+        # Each line is thinner than the one under it, so that runs which come out alike all show.
+        widths = (1.3 + 2.1 * below / len(runs) for below in reversed(range(len(runs))))
+        pens = ({"color": colour, "linewidth": width} for colour, width in zip(cycle(_COLOURS), widths))
+        lines = [_draw_run(use, queue, run, end, scale, pen) for run, pen in zip(runs.values(), pens)]
         figure.suptitle(printable(title), x=0.01, ha="left", fontweight="bold")
         use.set(title="GPU capacity allocated", ylim=(0, 1.03), xlim=(0, 1.01 * end / scale))
         use.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -68,6 +71,8 @@ def draw(runs: Mapping[str, Run], title: str, image_format: str) -> bytes:
         queue.set_xlabel("Jobs considered, in the order listed" if first.is_instant else f"Time in {unit}")
         queue.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         queue.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        queue.xaxis.set_major_locator(MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]))
+        queue.xaxis.set_major_formatter(StrMethodFormatter("{x:,.9g}"))
         labels = [_label(name, run) for name, run in runs.items()]
         figure.legend(lines, labels, loc="outside lower left", frameon=False)
         image = io.BytesIO()
@@ -75,17 +80,17 @@ def draw(runs: Mapping[str, Run], title: str, image_format: str) -> bytes:
     return image.getvalue()
 
 
-def _draw_run(use: Any, queue: Any, run: Run, end: float, scale: float, colour: str) -> Any:
+def _draw_run(use: Any, queue: Any, run: Run, end: float, scale: float, pen: Mapping[str, object]) -> Any:
     timeline = run.timeline
     times = [moment.time for moment in timeline.moments]
     allocated = [moment.held_gpus / (timeline.gpus or 1) for moment in timeline.moments]
     for axes, values in ((use, allocated), (queue, [moment.waiting_jobs for moment in timeline.moments])):
         if len(times) > _MOST_STEPS and not timeline.is_instant:
             middles, means = _averaged(times, values, end)
-            (line,) = axes.plot([time / scale for time in middles], means, color=colour, linewidth=1.4)
+            (line,) = axes.plot([time / scale for time in middles], means, **pen)
         else:
             edges = [time / scale for time in (*times, 1.01 * end)]
-            (line,) = axes.step(edges, [*values, values[-1]], where="post", color=colour, linewidth=1.6, alpha=0.85)
+            (line,) = axes.step(edges, [*values, values[-1]], where="post", **pen)
     return line
 
 
