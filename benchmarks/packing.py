@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
 
-from benchmarks.measure import RVERIFY, Row, at_most, memory, print_goals, print_table
+from benchmarks.measure import RVERIFY, Row, at_most, memory, peak_megabytes, print_goals, print_table
 from benchmarks.traces import have_traces, rows_of
 from rverify import Card, Machine, synthesize
 
@@ -52,7 +52,6 @@ class _Pod(NamedTuple):
 class _Result(NamedTuple):
     percent: float
     cpu_seconds: float
-    megabytes: float
 
 
 def run() -> None:
@@ -81,13 +80,14 @@ def _cost() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         experiment = _Experiment("default", _SEEDS[0], Path(folder))
         turns = [(experiment.run(RVERIFY, "dense"), experiment.run(released or RVERIFY, "pack")) for _ in range(3)]
+        megabytes = experiment.megabytes("dense")
     dense, pack = (median(result.cpu_seconds for result in results) for results in zip(*turns))
     if released:
         yield at_most("CPU of `dense` on `default`, against `pack` of RVERIFY_RELEASED", dense, pack, 0.5)
     else:
         what = "CPU of `dense` on `default`, against `pack`; set RVERIFY_RELEASED to the rverify of 0.1.0 for the goal"
         yield (what, f"{dense:.1f} s", f"{pack:.1f} s", f"{dense / pack:.2f}", "")
-    yield memory("Memory of that run", max(ours.megabytes for ours, _ in turns), 150)
+    yield memory("Memory of that run", megabytes, 150)
 
 
 class _Experiment:
@@ -116,8 +116,7 @@ class _Experiment:
         (folder / "jobs.json").write_text(json.dumps(jobs))
 
     def run(self, program: str | Path, mode: str) -> _Result:
-        words = ["place", "jobs.json", "--topology", "nodes", "--policy", "policy.json", "--mode", mode, "--json"]
-        with subprocess.Popen([program, *words], cwd=self._folder, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen([program, *self._arguments(mode)], stdout=subprocess.PIPE) as process:
             assert process.stdout
             output = process.stdout.read()
             usage = os.wait4(process.pid, 0)[2]
@@ -125,7 +124,15 @@ class _Experiment:
         asked = accumulate(pod.sessions for pod in self._pods)
         held = accumulate(pod.sessions * (job["state"] == "placed") for pod, job in zip(self._pods, jobs))
         when_full = fmean(taken for demand, taken in zip(asked, held) if round(100 * demand / self._capacity) == 100)
-        return _Result(100 * when_full / self._capacity, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+        return _Result(100 * when_full / self._capacity, usage.ru_utime + usage.ru_stime)
+
+    def megabytes(self, mode: str) -> float:
+        command = f"import sys; from rverify.cli.main import main; sys.argv[1:] = {self._arguments(mode)!r}"
+        return peak_megabytes(f"{command}\ntry: main()\nexcept SystemExit as status: assert status.code == 1")
+
+    def _arguments(self, mode: str) -> list[str]:
+        jobs, nodes, policy = (str(self._folder / name) for name in ("jobs.json", "nodes", "policy.json"))
+        return ["place", jobs, "--topology", nodes, "--policy", policy, "--mode", mode, "--json"]
 
     def _write_cluster(self, hosts: Sequence[_Host]) -> None:
         (self._folder / "nodes").mkdir()
