@@ -10,11 +10,11 @@ local function distance(gpu, cores)
 end
 
 -- How many tasks may use each GPU. Slots that share a GPU have booked their sessions on it.
-local function seats_of(gpus, turns)
+local function seats_of(gpus, turns, round)
     local seats, total = {}, 0
     for _, gpu in ipairs(gpus) do total = total + (gpu.share.sessions or 1) end
     for _, gpu in ipairs(gpus) do
-        seats[gpu] = turns > #gpus and math.ceil(turns * (gpu.share.sessions or 1) / total) or 1
+        seats[gpu] = turns > #gpus and round(turns * (gpu.share.sessions or 1) / total) or 1
     end
     return seats
 end
@@ -23,7 +23,7 @@ end
 -- Returns a list of GPUs for each task.
 return function(gpus, task_cores, each)
     local turns = each and math.min(each, #gpus) * #task_cores or math.max(#task_cores, #gpus)
-    local seats, tasks, users, farthest = seats_of(gpus, turns), {}, {}, 0
+    local tasks, users, farthest, seats = {}, {}, 0, nil
     local even = math.floor(turns / #task_cores)
     for _, gpu in ipairs(gpus) do users[gpu] = {} end
     for at, cores in ipairs(task_cores) do
@@ -41,8 +41,9 @@ return function(gpus, task_cores, each)
         return task.in_order[gpu] and not task.in_order[other]
     end
 
-    -- Give the task one more GPU within reach. If all are taken, one of their users may move to another as near.
-    local function seat(task, reach, tried)
+    -- Give the task one more GPU within reach. If all are taken, one of their users may move to another that is
+    -- as near, or `at_any_cost` to any other.
+    local function seat(task, reach, tried, at_any_cost)
         local best
         for _, gpu in ipairs(gpus) do
             local is_open = not task.has[gpu] and task.distance[gpu] <= reach and #users[gpu] < seats[gpu]
@@ -57,7 +58,7 @@ return function(gpus, task_cores, each)
             if not tried[gpu] and not task.has[gpu] and task.distance[gpu] <= reach then
                 tried[gpu] = true
                 for at, user in ipairs(users[gpu]) do
-                    if seat(user, user.distance[gpu], tried) then
+                    if seat(user, at_any_cost and farthest or user.distance[gpu], tried, at_any_cost) then
                         users[gpu][at], user.has[gpu], task.has[gpu] = task, nil, true
                         return true
                     end
@@ -67,19 +68,23 @@ return function(gpus, task_cores, each)
         return false
     end
 
+    -- One GPU at a time, so that no task takes a second near one before each has had its first.
     local function deal(most)
-        for reach = 1, farthest do
+        for reach = 1, farthest + 1 do
             local tried = {} -- a GPU whose users could not move stays so until some task is seated
             for _, task in ipairs(tasks) do
-                if turns > 0 and task.count < most and seat(task, reach, tried) then
+                if turns > 0 and task.count < most and seat(task, reach, tried, reach > farthest) then
                     task.count, turns, tried = task.count + 1, turns - 1, {}
                 end
             end
         end
     end
 
-    -- One at a time, so that no task takes a second near GPU before each has had its first.
-    for most = 1, each and even or even + 1 do deal(most) end
+    -- Every GPU gets its even part of the tasks before any gets one more.
+    for _, seating in ipairs({ seats_of(gpus, turns, math.floor), seats_of(gpus, turns, math.ceil) }) do
+        seats = seating
+        for most = 1, (each or turns == #tasks) and even or even + 1 do deal(most) end
+    end
 
     local given = {}
     for at, task in ipairs(tasks) do
