@@ -1,0 +1,59 @@
+"""A number for each of many things, stored so that all of them are compared at once.
+
+A set of things is a mask. A column keeps one mask for each binary digit: the things whose number has that digit. A
+question then costs a few operations on masks for each digit, whatever is asked and however many things there are.
+"""
+
+from __future__ import annotations
+
+
+class Column:
+    """Numbers are not negative, and start as 0."""
+
+    __slots__ = ("_digits",)
+
+    def __init__(self) -> None:
+        self._digits: list[int] = []  # the lowest first
+
+    def change(self, things: int, old: int, new: int) -> None:
+        digits, flipped = self._digits, old ^ new
+        if flipped >> len(digits):
+            digits += [0] * (flipped.bit_length() - len(digits))
+        while flipped:
+            place = flipped.bit_length() - 1
+            digits[place] ^= things
+            flipped ^= 1 << place
+
+    def increment(self, things: int) -> None:
+        digits, carry = self._digits, things
+        for place, digit in enumerate(digits):
+            if not carry:
+                return
+            digits[place], carry = digit ^ carry, digit & carry
+        if carry:
+            digits.append(carry)
+
+    def at_least(self, number: int, among: int) -> int:
+        digits = self._digits
+        if number <= 0:
+            return among
+        if number >> len(digits):
+            return 0
+        found = among  # those that are not less in the digits seen so far
+        for place in range((number & -number).bit_length() - 1, len(digits)):
+            found = found & digits[place] if number >> place & 1 else found | digits[place]
+        return found & among
+
+    def at_most(self, number: int, among: int) -> int:
+        return among ^ self.at_least(number + 1, among)
+
+    def least(self, among: int) -> int:
+        """Those that have the lowest number."""
+        for digit in reversed(self._digits):
+            among = among ^ among & digit or among
+        return among
+
+    def greatest(self, among: int) -> int:
+        for digit in reversed(self._digits):
+            among = among & digit or among
+        return among
