@@ -10,7 +10,7 @@ from benchmarks.traces import have_traces, rows_of
 from rverify import Card, Machine, parse_jobs, parse_policy, parse_topology, place, synthesize
 from rverify.base.units import format_duration
 from rverify.placement.model.policy import MODES
-from rverify.placement.simulate.simulator import JobEntry
+from rverify.placement.simulate.entry import JobEntry
 
 _NODES, _GPUS = 120, 8
 

@@ -21,7 +21,7 @@ from rverify.placement.model.job import DEFAULT_PRIORITY, Job
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.policy import MAX_HCA
 from rverify.placement.model.request import Request
-from rverify.placement.simulate.simulator import JobEntry
+from rverify.placement.simulate.entry import JobEntry
 from rverify.rspec.jobspec import is_jobspec
 
 MAX_JOBS = 1_000_000

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from support import limits, node, reported, rverify, write, xml
 
-from rverify import InputError, parse_jobs, parse_policy, place
+from rverify import Card, InputError, Machine, parse_jobs, parse_policy, parse_topology, place, synthesize
 
 NODE = ["--topology", xml("two-socket")]  # 4 GPUs
 
@@ -46,10 +46,32 @@ def test_nothing_to_sum_up():
     assert [*ratios(found), found["p50_wait"]] == [None] * 4
 
 
-def test_a_list_that_could_never_finish_is_refused():
-    jobs = parse_jobs([{"count": 100_000, "nodes": 100, "duration": 1}])
-    with pytest.raises(InputError, match="10,000,000, and the limit is 2,000,000"):
-        place(jobs, node("two-socket"), nodes=100)
+@pytest.mark.parametrize(
+    ("job", "nodes", "message"),
+    [
+        (
+            {"count": 100_000, "nodes": 100},
+            100,
+            "nodes and `after` names add up to 10,000,000, and the limit is 2,000,000",
+        ),
+        ({"count": 500_000, "gpus": 64}, 1, "jobs' GPUs add up to 32,000,000, and the limit is 16,000,000"),
+        ({"count": 500_000, "exclusive": True}, 1, "jobs' GPUs add up to 32,000,000"),
+        ({}, 50_000, "cluster is too large to simulate: its GPUs add up to 3,200,000, and the limit is 2,000,000"),
+    ],
+)
+def test_a_study_that_could_never_finish_is_refused(job, nodes, message):
+    large = parse_topology(synthesize(Machine(1, 8, cards=[Card()] * 64)))
+    with pytest.raises(InputError, match=message):
+        place(parse_jobs([{**job, "duration": 1}]), large, nodes=nodes)
+
+
+def test_denied_jobs_do_not_count_towards_the_limit():
+    assert summary([{"count": 20_000, "gpus": 1000}])["denied"] == 20_000
+
+
+def test_the_runs_of_a_comparison_share_the_limit(tmp_path):
+    jobs = write(tmp_path / "jobs.yaml", [{"count": 1_000_000}])
+    assert "3,000,000 over 3 runs" in rverify("place", jobs, *NODE, "--compare", "load,pack,priority", status=2).stderr
 
 
 @pytest.fixture

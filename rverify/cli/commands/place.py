@@ -68,7 +68,7 @@ def place_command(
     runs: dict[str, Run] = {}
     for name, policy in policies.items():
         with progress_bar(name or "jobs") as progress:
-            runs[name or policy.mode] = simulate(jobs, members, policy, progress)
+            runs[name or policy.mode] = simulate(jobs, members, policy, progress, len(policies))
     results = {name: run.placement for name, run in runs.items()}
     warnings = ((each.policy_file, tuple(result.warnings)) for each, result in zip(variants.values(), results.values()))
     for source, messages in dict.fromkeys(warnings):

@@ -12,33 +12,25 @@ from functools import cache
 from math import inf
 from typing import Any, NamedTuple
 
-from rverify.base.errors import InputError
 from rverify.base.text import plural
 from rverify.placement.allocate.unmatched import unmatched_rules
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import Node, nodes_of
 from rverify.placement.model.policy import Policy
-from rverify.placement.model.request import Grant, Reason
+from rverify.placement.model.request import Grant, Reason, Request
 from rverify.placement.report.explain import Explainer
 from rverify.placement.report.forecast import finish_due
 from rverify.placement.schedule.commands import Adopt, Schedule
 from rverify.placement.schedule.decisions import Started
 from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
+from rverify.placement.simulate.entry import JobEntry
+from rverify.placement.simulate.size import check_cluster_size, check_list_size
 from rverify.placement.simulate.summary import summarize
 from rverify.placement.simulate.timeline import Timeline, timeline_of
 from rverify.topology.model import Topology
 
-MAX_SIZE = 2_000_000
 _BATCH = 1000  # jobs between reports of progress
-
-
-class JobEntry(NamedTuple):
-    """Copies of a job, which wait for every job named in `after` to end."""
-
-    job: Job
-    copies: int = 1
-    after: tuple[str, ...] = ()
 
 
 class Outcome(NamedTuple):
@@ -88,10 +80,18 @@ def place(
 
 
 def simulate(
-    jobs: Sequence[JobEntry], nodes: Sequence[Node], policy: Policy, progress: Callable[[int, int], None] | None = None
+    jobs: Sequence[JobEntry],
+    nodes: Sequence[Node],
+    policy: Policy,
+    progress: Callable[[int, int], None] | None = None,
+    runs: int = 1,
 ) -> Run:
+    """`runs` is how many such results the caller will keep, all of which count towards the limits on size."""
+    check_cluster_size(nodes, runs)
     engine = Engine(Snapshot(nodes, policy, endless=True))
-    run = _Player(engine, jobs)
+    why_never = cache(engine.why_never)
+    check_list_size((entry for entry in jobs if not why_never(entry.job.request)), nodes, runs)
+    run = _Player(engine, jobs, why_never)
     run.play(progress or (lambda done, total: None))
     explainer = Explainer(engine, run.now)
     outcomes = [run.outcome(job, explainer) for job in run.jobs.values()]
@@ -102,18 +102,10 @@ def simulate(
     return Run(Placement(outcomes, {**summary, **summarize(engine, played, timeline)}, warnings), timeline)
 
 
-def _check_size(entries: Iterable[JobEntry], nodes: int) -> None:
-    """A run keeps a record for each node of each job, and for each name that a job waits for."""
-    size = sum(entry.copies * (min(entry.job.request.least, nodes) + len(entry.after)) for entry in entries)
-    if size > MAX_SIZE:
-        raise InputError(
-            f"the job list is too large to simulate: its jobs' nodes and `after` names add up to {size:,}, "
-            f"and the limit is {MAX_SIZE:,}; split it, or lower a count"
-        )
-
-
 class _Player:
-    def __init__(self, engine: Engine, entries: Sequence[JobEntry]) -> None:
+    def __init__(
+        self, engine: Engine, entries: Sequence[JobEntry], why_never: Callable[[Request], Reason | None]
+    ) -> None:
         self._engine = engine
         self.now: float = 0
         self.jobs: dict[str, Job] = {}
@@ -122,8 +114,6 @@ class _Player:
         self._dependents: dict[str, list[Job]] = {}  # by the name that they wait for
         self._arrivals: list[tuple[float, int, Job]] = []
         self.queued_at: dict[str, float] = {}
-        why_never = cache(engine.why_never)
-        _check_size((entry for entry in entries if not why_never(entry.job.request)), len(engine.roster.nodes))
         for template, count, after in entries:
             request = template.request.under(engine.policy)
             reason = why_never(template.request)
