@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from rverify.placement.model.gpu_requests import ALL_OF_A_GPU
 from rverify.placement.model.job import DEFAULT_PRIORITY, Job
 from rverify.placement.model.users import WHOLE_GPU, parts_of
 from rverify.placement.report.history import HeldGpu, History, MeanUse, PastJob
@@ -37,12 +38,16 @@ def past_job(
 
 def listed_keys(job: Job) -> dict[str, Any]:
     """What a job asks for, as the keys of a job list. Those at their defaults are left out."""
-    request, need = job.request, job.request.need
+    request, need = job.request, job.request.need.resized(1)
     keys = {
         "name": job.name[:255].strip(),
-        "nodes": request.least if request.least > 1 else None,
+        "nodes": None if request.spread or request.tasks == 1 else request.least,
+        "tasks": request.tasks if request.spread or request.tasks > request.least else None,
         "gpus": need.gpus,
-        "sessions": need.sessions,
+        "sessions": None if need.fraction else need.sessions,
+        "gpu_fraction": need.fraction / ALL_OF_A_GPU,
+        "gpu_model": list(need.models),
+        "memory": need.memory,
         "gpu_memory": need.gpu_memory,
         "resource": need.resource,
         "resources": dict(need.resources),

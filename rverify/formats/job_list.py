@@ -11,12 +11,13 @@ from rverify.base.documents import Document, decode_document
 from rverify.base.entries import read_entries
 from rverify.base.errors import InputError
 from rverify.base.files import FilePath, read_bytes, source_name, typed_text
-from rverify.base.keys import DURATION, FLAG, NAME, SIZE, key, list_of, mapping_of, record, whole
+from rverify.base.keys import DURATION, FLAG, NAME, SIZE, key, list_of, mapping_of, parsed, record, whole
 from rverify.base.schema import Schema, keyed_error
 from rverify.base.text import quoted, suggestion
 from rverify.binding.nics import MaxHca
 from rverify.formats.dates import SUBMIT, DateError, Submit, are_day_numbers, seconds_from_start
 from rverify.formats.spreadsheet import read_table
+from rverify.placement.model.gpu_requests import parse_fraction, parse_models
 from rverify.placement.model.job import DEFAULT_PRIORITY, Job
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.policy import MAX_HCA
@@ -26,6 +27,7 @@ from rverify.rspec.jobspec import is_jobspec
 
 MAX_JOBS = 1_000_000
 _COUNT = whole(1, 1_000_000)
+_MODELS = parsed("models", parse_models, "GPU models, MIG profiles or patterns", ("string", "integer", "array"))
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,15 @@ class ListedJob:
 
     name: str | None = key(NAME)
     count: int = key(_COUNT.described("Copies"), 1)
-    nodes: int = key(_COUNT.described("The counts below are per node"), 1)
+    nodes: int | None = key(_COUNT.described("The counts below are per node"))
+    tasks: int | None = key(_COUNT.described("In all; cores, gpus and memory are then per task"))
     cores: int = key(whole(0, 65536).described("0 leaves the job unbound"), 1)
     gpus: int = key(whole(0, 65536).described("Distinct devices"), 0)
     sessions: int | None = key(_COUNT.described("Per GPU; leave out for whole GPUs"))
+    gpu_fraction: float | None = key(parsed("fraction", parse_fraction, "Of each GPU's sessions: 0.25 or 25%"))
     gpu_memory: int = key(SIZE, 0)
+    gpu_model: tuple[str, ...] = key(_MODELS, ())
+    memory: int = key(SIZE.described("Host memory, such as 64G"), 0)
     resource: str | None = key(NAME)
     resources: Mapping[str, int] | None = key(mapping_of(SIZE))
     exclusive: bool = key(FLAG, False)
@@ -154,6 +160,10 @@ def _entry(job: ListedJob, at: int, submitted: float) -> JobEntry:
         type=job.type,
         exclusive=job.exclusive,
         max_hca_per_gpu=job.max_hca_per_gpu,
+        tasks=job.tasks,
+        gpu_model=job.gpu_model,
+        gpu_fraction=job.gpu_fraction,
+        memory=job.memory,
     )
     name = job.name or f"job{at + 1}"
     template = Job("", request, name, job.priority, job.duration, job.affinity, job.affinity_required, submitted)

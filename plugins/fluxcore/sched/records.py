@@ -116,7 +116,7 @@ def _node_share(engine: EngineView, request: Request, grant: Grant) -> NodeShare
     nics = _nics_by_gpu(kind, request, grant)
     gpus = tuple(share._replace(nics=own) if own else share for share, own in zip(grant.shares, nics))
     # An instance that has the node to itself can hand out all of its counted resources.
-    resources = kind.resources if grant.need.exclusive else dict(grant.need.resources)
+    resources = kind.resources if grant.need.exclusive else dict(kind.asked(grant.need))
     return NodeShare(grant.host, gpus, resources, _gpu_records(engine, grant) if gpus else {})
 
 

@@ -10,13 +10,13 @@ from __future__ import annotations
 class Column:
     """Numbers are not negative, and start as 0."""
 
-    __slots__ = ("_digits",)
+    __slots__ = ("digits",)
 
-    def __init__(self) -> None:
-        self._digits: list[int] = []  # the lowest first
+    def __init__(self, *digits: int) -> None:
+        self.digits = list(digits)  # the lowest first
 
     def change(self, things: int, old: int, new: int) -> None:
-        digits, flipped = self._digits, old ^ new
+        digits, flipped = self.digits, old ^ new
         if flipped >> len(digits):
             digits += [0] * (flipped.bit_length() - len(digits))
         while flipped:
@@ -25,7 +25,7 @@ class Column:
             flipped ^= 1 << place
 
     def increment(self, things: int) -> None:
-        digits, carry = self._digits, things
+        digits, carry = self.digits, things
         for place, digit in enumerate(digits):
             if not carry:
                 return
@@ -34,7 +34,7 @@ class Column:
             digits.append(carry)
 
     def at_least(self, number: int, among: int) -> int:
-        digits = self._digits
+        digits = self.digits
         if number <= 0:
             return among
         if number >> len(digits):
@@ -49,11 +49,45 @@ class Column:
 
     def least(self, among: int) -> int:
         """Those that have the lowest number."""
-        for digit in reversed(self._digits):
+        for digit in reversed(self.digits):
             among = among ^ among & digit or among
         return among
 
     def greatest(self, among: int) -> int:
-        for digit in reversed(self._digits):
+        for digit in reversed(self.digits):
             among = among & digit or among
         return among
+
+
+class Grid:
+    """Masks of the GPUs of all nodes. They have a row for each GPU index, and a row is a mask of nodes."""
+
+    def __init__(self, nodes: int, most_gpus: int) -> None:
+        self._row = nodes
+        widths = [nodes << level for level in range(max(most_gpus - 1, 0).bit_length())]
+        self._halves = [(width, (1 << width) - 1) for width in reversed(widths)]
+
+    def at(self, index: int, nodes: int) -> int:
+        return nodes << index * self._row
+
+    def gpus_of(self, nodes: int) -> int:
+        for width, _ in reversed(self._halves):
+            nodes |= nodes << width
+        return nodes
+
+    def nodes_of(self, gpus: int) -> int:
+        for width, lower in self._halves:
+            gpus = gpus >> width | gpus & lower
+        return gpus
+
+    def total(self, *digits: int) -> Column:
+        """For each node, the sum of a column over its GPUs. Given one mask, that counts the GPUs in it."""
+        for width, lower in self._halves:
+            carry, sums = 0, []
+            for digit in digits:
+                one, other = digit >> width, digit & lower
+                either = one ^ other
+                sums.append(either ^ carry)
+                carry = one & other | either & carry
+            digits = (*sums, carry) if carry else tuple(sums)
+        return Column(*digits)

@@ -1,18 +1,21 @@
 """All that can keep a need off a node. Each constraint is written once, and both rules the node out and says why.
 
 A constraint returns None, or an `Obstacle` whose words are put together only if someone asks for them. Those on GPUs
-return the GPUs that remain instead of None.
+return the GPUs that remain instead of None, each with its *seats*: how many of the need's slots it has room for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
+from itertools import islice
 from typing import NamedTuple, Union
 
 from rverify.base.text import named_ids, plural
 from rverify.base.units import format_size
 from rverify.placement.allocate.masks import bit_count
 from rverify.placement.allocate.states import State
+from rverify.placement.model.gpu_requests import is_of_model
+from rverify.placement.model.policy import resource_name
 from rverify.placement.model.request import ANY, Need
 from rverify.rspec.idset import IdSet
 
@@ -27,7 +30,8 @@ class Obstacle(NamedTuple):
     words: Callable[[], str]
 
 
-Remaining = Union[Sequence[int], Obstacle]  # indexes into the kind's GPUs
+Seats = Mapping[int, int]  # by index into the kind's GPUs
+Remaining = Union[Seats, Obstacle]
 
 
 def admit(state: State, need: Need) -> Remaining:
@@ -35,20 +39,39 @@ def admit(state: State, need: Need) -> Remaining:
     obstacle = _job_type(state, need) or _whole_node(state, need) or _counted_resources(state, need)
     if obstacle:
         return obstacle
-    gpus: Remaining = ()
+    seats: Remaining = {}
     if need.gpus or need.exclusive:
-        gpus = _ever_usable(state, need)
+        seats = usable_gpus(state, need)
         for narrow in (_undrained, _with_sessions, _with_memory, _within_type_limit, _within_node_limit):
-            if isinstance(gpus, Obstacle):
-                return gpus
-            gpus = narrow(state, need, gpus)
-    return gpus if isinstance(gpus, Obstacle) else _cores(state, need) or gpus
+            if isinstance(seats, Obstacle):
+                return seats
+            seats = narrow(state, need, seats)
+    return seats if isinstance(seats, Obstacle) else _cores(state, need) or seats
 
 
-def node_room(state: State, need: Need) -> int:
-    """How many more GPUs the node's own session limit lets this job have."""
+def usable_gpus(state: State, need: Need) -> Remaining:
+    """What holds in every state of a layout is worked out once."""
+    key, known = usability(need), state.kind.layout.usable
+    if key not in known:
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        seats: Remaining = dict.fromkeys(range(len(state.kind.gpus)), 1)
+        for narrow in (_offered, _of_a_model, _permitted, _usable_together):
+            seats = seats if isinstance(seats, Obstacle) else narrow(state, need, seats)
+        known[key] = seats
+    found: Remaining = known[key]
+    return found
+
+
+def usability(need: Need) -> object:
+    """Equal for needs that can use the same GPUs."""
+    return need.gpus > 1, need.fewest_gpus, need.resource, need.models, need.gpu_mask, need.type
+
+
+def sessions_left(state: State) -> int | None:
+    """Under the node's own limit, if it has one."""
     limit = state.kind.max_sessions
-    return len(state.sessions) if limit is None else max(limit - sum(state.sessions), 0) // (need.sessions or 1)
+    return None if limit is None else max(limit - sum(state.sessions), 0)
 
 
 def _job_type(state: State, need: Need) -> Obstacle | None:
@@ -73,12 +96,12 @@ def _whole_node(state: State, need: Need) -> Obstacle | None:
 
 
 def _counted_resources(state: State, need: Need) -> Obstacle | None:
-    for name, amount in need.resources:
+    for name, amount in state.kind.asked(need):
         if amount > state.free_amount(name):
             break
     else:
         return None
-    free, total = max(state.free_amount(name), 0), state.kind.resources.get(name, 0)
+    free, total = max(state.free_amount(name), 0), state.kind.amounts.get(name, 0)
     return Obstacle("resources", lambda: f"has {format_size(free)} of {format_size(total)} {name} free")
 
 
@@ -92,80 +115,93 @@ def _cores(state: State, need: Need) -> Obstacle | None:
     return Obstacle("cores-busy", lambda: f"has {free} of {plural(total, 'core')} free")
 
 
-def _ever_usable(state: State, need: Need) -> Remaining:
-    """What holds in every state of a kind is worked out once."""
-    key = (need.gpus, need.resource, need.gpu_mask, need.type)
-    if key not in state.usable:
-        if len(state.usable) >= _MOST_REMEMBERED:
-            state.usable.clear()
-        gpus: Remaining = range(len(state.kind.gpus))
-        for narrow in (_offered, _permitted, _usable_together):
-            gpus = gpus if isinstance(gpus, Obstacle) else narrow(state, need, gpus)
-        state.usable[key] = gpus
-    found: Remaining = state.usable[key]
-    return found
-
-
-def _offered(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
-    gpus = state.kind.gpus
-    named = [index for index in indexes if need.resource is None or need.resource in gpus[index].names]
-    if need.resource and not named:
+def _offered(state: State, need: Need, seats: Seats) -> Remaining:
+    gpus, name = state.kind.gpus, need.resource
+    named = [index for index in seats if name is None or resource_name(name) in gpus[index].names]
+    if name and not named:
         names = ", ".join(sorted({name for each in gpus for name in each.names})) or "none"
-        return Obstacle("resource-name", lambda: f"has 0 of {need.resource}; its GPUs are {names}")
-    left = [index for index in named if gpus[index].enabled and need.gpu_mask >> gpus[index].gpu.id & 1]
-    if len(left) >= need.gpus:
+        hint = "" if "/" in name else "; to ask for a model, use gpu_model or --gpu-model"
+        return Obstacle("resource-name", lambda: f"has 0 of {name}; its GPUs are {names}{hint}")
+    left = {index: 1 for index in named if gpus[index].enabled and need.gpu_mask >> gpus[index].gpu.id & 1}
+    if len(left) >= need.fewest_gpus:
         return left
     among = "" if need.gpu_mask == ANY else f" among {named_ids('GPU', IdSet.from_mask(need.gpu_mask))}"
-    return Obstacle("too-few-gpus", lambda: f"offers {plural(len(left), need.resource or 'GPU')}{among}")
+    return Obstacle("too-few-gpus", lambda: f"offers {plural(len(left), name or 'GPU')}{among}")
 
 
-def _permitted(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
+def _of_a_model(state: State, need: Need, seats: Seats) -> Remaining:
+    if not need.models:
+        return seats
+    gpus = {index: state.kind.gpus[index].gpu for index in seats}
+    models = {index: f"{gpu.model or gpu.vendor} {gpu.profile or ''}".strip() for index, gpu in gpus.items()}
+    wanted = {model for model in set(models.values()) if any(is_of_model(model, name) for name in need.models)}
+    left = {index: 1 for index in seats if models[index] in wanted}
+    if len(left) >= need.fewest_gpus:
+        return left
+    found = f"offers {plural(len(left), 'GPU')} of that model"
+    if left:
+        return Obstacle("too-few-gpus", lambda: found)
+    return Obstacle("gpu-model", lambda: f"{found}; its GPUs are {', '.join(sorted(set(models.values())))}")
+
+
+def _permitted(state: State, need: Need, seats: Seats) -> Remaining:
     gpus, own = state.kind.gpus, state.kind.policy.job_type(need.type).gpus
-    left = [index for index in indexes if (types := gpus[index].job_types) is None or need.type in types]
-    left = [index for index in left if own is None or gpus[index].gpu.id in own]
-    if len(left) >= need.gpus:
+    typed = [index for index in seats if (types := gpus[index].job_types) is None or need.type in types]
+    left = {index: 1 for index in typed if own is None or gpus[index].gpu.id in own}
+    if len(left) >= need.fewest_gpus:
         return left
     jobs = f"type {need.type}" if need.type else "jobs without a type"
     return Obstacle("job-type", lambda: f"permits {plural(len(left), 'GPU')} for {jobs}")
 
 
-def _usable_together(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
-    left = [index for index in indexes if need.gpus <= 1 or not state.kind.gpus[index].gpu.is_mig]
-    if len(left) >= need.gpus:
+def _usable_together(state: State, need: Need, seats: Seats) -> Remaining:
+    left = {index: 1 for index in seats if need.gpus <= 1 or not state.kind.gpus[index].gpu.is_mig}
+    if len(left) >= need.fewest_gpus:
         return left
-    found = f"{plural(len(left), 'GPU')} and {plural(len(indexes) - len(left), 'MIG instance')}"
+    found = f"{plural(len(left), 'GPU')} and {plural(len(seats) - len(left), 'MIG instance')}"
     return Obstacle("too-few-gpus", lambda: f"offers {found}; CUDA cannot use a MIG instance beside any other GPU")
 
 
-def _undrained(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
+def _undrained(state: State, need: Need, seats: Seats) -> Remaining:
     drained = state.outside.drained
-    left = [index for index in indexes if not drained >> index & 1] if drained else indexes
-    if len(left) >= need.gpus:
+    if not drained:
+        return seats
+    left = {index: 1 for index in seats if not drained >> index & 1}
+    if len(left) >= need.fewest_gpus:
         return left
-    return Obstacle("drained", lambda: f"has {len(indexes) - len(left)} of {plural(len(indexes), 'GPU')} drained")
+    return Obstacle("drained", lambda: f"has {len(seats) - len(left)} of {plural(len(seats), 'GPU')} drained")
 
 
-def _with_sessions(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
+def _with_sessions(state: State, need: Need, seats: Seats) -> Remaining:
     gpus, sessions, whole = state.kind.gpus, state.sessions, state.whole
     if need.sessions:
-        unheld = [index for index in indexes if not whole >> index & 1] if whole else indexes
+        unheld = {index: 1 for index in seats if not whole >> index & 1} if whole else seats
     else:
-        unheld = [index for index in indexes if not sessions[index]]
-    if len(unheld) < need.gpus:
-        return Obstacle("gpus-busy", lambda: f"has {len(unheld)} of {plural(len(indexes), 'GPU')} free")
-    left = [i for i in unheld if sessions[i] + need.sessions <= gpus[i].limit] if need.sessions else unheld
-    if len(left) >= need.gpus:
+        unheld = {index: 1 for index in seats if not sessions[index]}
+    if len(unheld) < need.fewest_gpus:
+        return Obstacle("gpus-busy", lambda: f"has {len(unheld)} of {plural(len(seats), 'GPU')} free")
+    if not need.sessions:
+        return unheld
+    slots, same_on_each = need.slots, not need.fraction and need.sessions
+    left = {
+        index: room if room < slots else slots
+        for index in unheld
+        if (room := (gpus[index].limit - sessions[index]) // (same_on_each or gpus[index].sessions_for(need))) > 0
+    }
+    if sum(left.values()) >= need.gpus:
         return left
 
     def held(index: int) -> str:
         return "1 job on all of it" if whole >> index & 1 else f"{sessions[index]}/{gpus[index].limit}"
 
-    return Obstacle("session-limit", lambda: _listing(state, indexes, held))
+    return Obstacle("session-limit", lambda: _listing(state, seats, held))
 
 
-def _with_memory(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
-    left = [index for index in indexes if need.gpu_memory <= state.free_memory(index)] if need.gpu_memory else indexes
-    if len(left) >= need.gpus:
+def _with_memory(state: State, need: Need, seats: Seats) -> Remaining:
+    if not need.gpu_memory:
+        return seats
+    left = _at_most(seats, lambda index: state.free_memory(index) // need.gpu_memory)
+    if sum(left.values()) >= need.gpus:
         return left
 
     def free(index: int) -> str:
@@ -175,29 +211,39 @@ def _with_memory(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
         note = f" (processes of no job hold {format_size(foreign[index])})" if foreign and foreign[index] else ""
         return f"{format_size(max(state.free_memory(index), 0))} of {format_size(total)} free{note}"
 
-    return Obstacle("gpu-memory", lambda: _listing(state, indexes, free))
+    return Obstacle("gpu-memory", lambda: _listing(state, seats, free))
 
 
-def _within_type_limit(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
-    name = need.type or ""
-    limit = state.kind.policy.job_type(name).max_sessions if name else None
+def _within_type_limit(state: State, need: Need, seats: Seats) -> Remaining:
+    gpus, name = state.kind.gpus, need.type or ""
+    limit = state.kind.policy.job_type(name).max_sessions or 0 if name else 0
     if not limit:
-        return indexes
-    left = [index for index in indexes if state.used("sessions", name, index) + (need.sessions or 1) <= limit]
-    if len(left) >= need.gpus:
+        return seats
+    left = _at_most(seats, lambda i: (limit - state.used("sessions", name, i)) // gpus[i].sessions_for(need))
+    if sum(left.values()) >= need.gpus:
         return left
     return Obstacle(
-        "job-type", lambda: _listing(state, indexes, lambda i: f"{state.used('sessions', name, i)}/{limit} for {name}")
+        "job-type", lambda: _listing(state, seats, lambda i: f"{state.used('sessions', name, i)}/{limit} for {name}")
     )
 
 
-def _within_node_limit(state: State, need: Need, indexes: Sequence[int]) -> Remaining:
-    limit = state.kind.max_sessions
-    if limit is None or node_room(state, need) >= need.gpus:
-        return indexes
-    return Obstacle("session-limit", lambda: f"has {sum(state.sessions)}/{limit} sessions, the node's limit")
+def _within_node_limit(state: State, need: Need, seats: Seats) -> Remaining:
+    """A fraction takes more sessions of some GPUs than of others. Any choice among those that remain is within it."""
+    room = sessions_left(state)
+    if room is None:
+        return seats
+    left = {i: count for i, count in seats.items() if state.kind.gpus[i].sessions_for(need) * need.gpus <= room}
+    if sum(left.values()) >= need.gpus:
+        return left
+    used = f"{sum(state.sessions)}/{state.kind.max_sessions}"
+    return Obstacle("session-limit", lambda: f"has {used} sessions, the node's limit")
 
 
-def _listing(state: State, indexes: Sequence[int], text: Callable[[int], str]) -> str:
-    parts = [f"GPU {state.kind.gpus[i].gpu.id} {'has ' * (i == indexes[0])}{text(i)}" for i in indexes[:_LISTED]]
+def _at_most(seats: Seats, room_on: Callable[[int], int]) -> Seats:
+    return {index: min(count, room) for index, count in seats.items() if (room := room_on(index)) > 0}
+
+
+def _listing(state: State, indexes: Collection[int], text: Callable[[int], str]) -> str:
+    listed = enumerate(islice(indexes, _LISTED))
+    parts = [f"GPU {state.kind.gpus[index].gpu.id} {'' if at else 'has '}{text(index)}" for at, index in listed]
     return ", ".join(parts) + (f" and {len(indexes) - _LISTED} more" if len(indexes) > _LISTED else "")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rverify.placement.allocate.kinds import GpuUnderPolicy
+from rverify.placement.allocate.layouts import GpuUnderPolicy
 from rverify.placement.allocate.masks import bit_count, lowest_bits
 from rverify.placement.allocate.states import State
 
@@ -50,13 +50,20 @@ def cores_near(state: State, gpus: Sequence[GpuUnderPolicy], free: int, count: i
     return taken
 
 
+def unwanted_cores(state: State) -> int:
+    """The free cores that are beside no GPU with room."""
+    spare = state.free
+    for region in _wanted_by_gpus(state):
+        spare &= ~region
+    return spare
+
+
 def spare_cores(state: State, free: int, count: int) -> tuple[int, bool]:
     """Cores for a job without GPUs, and whether some had to be taken from beside a GPU with room."""
-    regions, spare = _wanted_by_gpus(state), free
-    for region in regions:
-        spare &= ~region
-    taken = lowest_bits(spare, count)
-    crowds = bit_count(taken) < count
-    for region in sorted(regions, key=lambda near: (-bit_count(free & near) / regions[near], near)) if crowds else ():
+    taken = lowest_bits(unwanted_cores(state) & free, count)
+    if bit_count(taken) == count:
+        return taken, False
+    regions = _wanted_by_gpus(state)
+    for region in sorted(regions, key=lambda near: (-bit_count(free & near) / regions[near], near)):
         taken |= lowest_bits(free & ~taken & region, count - bit_count(taken))
-    return taken, crowds
+    return taken, True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 
 if sys.version_info >= (3, 10):
     bit_count = int.bit_count
@@ -13,7 +14,15 @@ else:
 
 
 def first_bit(mask: int) -> int:
-    return (mask & -mask).bit_length() - 1
+    return (mask ^ mask - 1).bit_length() - 1 if mask else -1
+
+
+def bits(mask: int) -> Iterator[int]:
+    """The lowest first. Each costs a pass over the mask, so this suits those who stop early."""
+    while mask:
+        rest = mask & mask - 1
+        yield (mask ^ rest).bit_length() - 1
+        mask = rest
 
 
 def lowest_bits(mask: int, count: int) -> int:

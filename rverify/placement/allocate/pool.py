@@ -10,12 +10,15 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Optional
+from functools import cached_property
+from typing import NamedTuple, Optional
 
 from rverify.placement.allocate.fit import Fit, best_fit, most_slots
-from rverify.placement.allocate.kinds import kinds_of
+from rverify.placement.allocate.kinds import Kind, kinds_of
 from rverify.placement.allocate.masks import bit_count
-from rverify.placement.allocate.ranking import NodeIndex
+from rverify.placement.allocate.index import NodeIndex
+from rverify.placement.allocate.catalogue import Catalogue
+from rverify.placement.allocate.groups import Groups
 from rverify.placement.allocate.states import Outside, State
 from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy
@@ -29,6 +32,13 @@ Veto = Callable[[int, Need, Fit], Optional[Fit]]
 """Sees each node that is about to be chosen, and may change the choice on it or refuse the node."""
 
 
+class _Choice(NamedTuple):
+    rank: int
+    need: Need
+    fit: Fit
+    slots: int
+
+
 class Pool:
     """The nodes of a cluster, and what is in use on them."""
 
@@ -37,11 +47,11 @@ class Pool:
     ) -> None:
         self.roster, self.policy, self.properties = roster, policy or Policy(), properties or {}
         self.everyone = self.open = IdSet(roster.nodes).mask  # `open` leaves out what is down or drained
-        self.index = NodeIndex()
         self.empty_states = {kind: State.empty(kind) for kind in kinds_of(roster, self.policy)}
+        self.catalogue = Catalogue(self.empty_states.values(), self.policy)
+        self.index = NodeIndex(self.catalogue)
         self.groups: dict[str | None, int] = {}
-        for kind, empty in self.empty_states.items():
-            self.index.add(empty, IdSet.from_mask(kind.members))
+        for kind in self.empty_states:
             self.groups[kind.group] = self.groups.get(kind.group, 0) | kind.members
         self._nic_use: dict[int, Counter[str]] = {}
         self._constraints: dict[str, int] = {}
@@ -62,30 +72,30 @@ class Pool:
 
     def choose(self, request: Request, places: Sequence[int] = (ANY,), veto: Veto | None = None) -> list[Grant] | None:
         """The best grants, without taking them. `places` are masks of nodes, in order of preference."""
-        allowed, left = self.open & self.allowed(request), max(request.least, request.most)
-        anywhere = 0
+        allowed, wanted = self.open & self.allowed(request), max(request.least, request.most)
+        if request.least > 1:
+            anywhere = 0
+            for place in places:
+                anywhere |= place
+            if self.capacity(request, allowed & anywhere) < request.least:
+                return None
+        chosen: list[_Choice] = []
+        left = wanted
         for place in places:
-            anywhere |= place
-        if request.least > 1 and self.capacity(request, allowed & anywhere) < request.least:
-            return None
-        chosen: list[tuple[int, Need, Fit, int]] = []
-        for place in places:
-            while left:
-                slots = self._largest(request.need, left, allowed & place) if request.spread and left > 1 else 1
-                need, before = request.need.times(slots), allowed
-                for rank, fit in self._best_first(need, allowed & place):
-                    accepted = veto(rank, need, fit) if veto else fit
-                    allowed ^= 1 << rank
-                    if accepted:
-                        chosen.append((rank, need, accepted, slots))
-                        left -= slots
-                        if left < slots:
-                            break
-                if allowed == before or slots == 1:
+            nodes = allowed & place
+            while left and nodes:
+                near = self._in_fewest_groups(request, left, nodes) if wanted > 1 and len(self.groups) > 1 else nodes
+                left = self._fill(request, left, near, veto, chosen)
+                if not left or not near:
                     break
-        if max(request.least, request.most) - left < request.least:
+                nodes ^= near
+                allowed ^= near
+        if wanted - left < request.least:
             return None
-        return [self._grant(request, *choice) for choice in sorted(chosen)]
+        chosen.sort()
+        for at in range(len(chosen) - request.short_nodes, len(chosen)):
+            chosen[at] = self._with_a_slot_less(chosen[at])
+        return [self._grant(request, *choice) for choice in chosen]
 
     def take(self, grants: Iterable[Grant]) -> None:
         self._change(grants, 1)
@@ -118,40 +128,58 @@ class Pool:
 
     def capacity(self, request: Request, nodes: int) -> int:
         """How many of the request's nodes or slots are free now among these nodes."""
-        total = 0
-        for slots in range(1, (request.least if request.spread else 1) + 1):
-            fitting = self.index.ranking(request.need.times(slots)).fitting & nodes
-            if not fitting:
-                break
-            total += bit_count(fitting)
-        return total
+        return _capacity(self.index, request, nodes)
 
     def capacity_when_empty(self, request: Request, nodes: int) -> int:
-        kinds = ((kind.members & nodes, empty) for kind, empty in self.empty_states.items())
-        return sum(bit_count(members) * _room_when_empty(empty, request) for members, empty in kinds if members)
+        total = 0
+        for kind in self.catalogue.assumed:
+            total += bit_count(kind.members & nodes) * _assumed_room(kind, request)
+            nodes &= ~kind.members
+        return total + _capacity(self._when_empty, request, nodes)
 
-    def _largest(self, need: Need, wanted: int, nodes: int) -> int:
-        """The most slots, up to `wanted`, that any of these nodes can take now."""
-        low, high = 1, max((most_slots(empty, need, wanted) for empty in self.empty_states.values()), default=0)
-        middle = high
-        while low < high:
-            if self.index.ranking(need.times(middle)).fitting & nodes:
-                low = middle
-            else:
-                high = middle - 1
-            middle = (low + high + 1) // 2
-        return low
+    def able(self, request: Request, nodes: int) -> int:
+        """Those that could hold a part of the request if they were empty, or of which that is not known yet."""
+        unknown = sum(kind.members for kind in self.catalogue.assumed)
+        return self._when_empty.fitting(request.need, nodes) | unknown & nodes
+
+    @cached_property
+    def _when_empty(self) -> NodeIndex:
+        return NodeIndex(self.catalogue)
+
+    @cached_property
+    def _group_paths(self) -> Groups:
+        return Groups(self.groups)
+
+    def _in_fewest_groups(self, request: Request, wanted: int, nodes: int) -> int:
+        rooms = self.index.by_room(request.need, wanted if request.spread else 1, nodes)
+        total = sum(room * bit_count(some) for room, some in rooms.items())
+        return self._group_paths.fewest(rooms, wanted) if total > wanted else sum(rooms.values())
+
+    def _fill(self, request: Request, left: int, nodes: int, veto: Veto | None, chosen: list[_Choice]) -> int:
+        """Add to `chosen` from these nodes, those that take the most slots first. Returns what is still wanted."""
+        while left and (slots := self.index.most_room(request.need, left, nodes) if request.spread else 1):
+            need = request.need.times(slots)
+            for rank, fit in self._best_first(need, nodes):
+                accepted = veto(rank, need, fit) if veto else fit
+                if accepted:
+                    chosen.append(_Choice(rank, need, accepted, slots))
+                    left -= slots
+                if slots > 1:
+                    nodes ^= 1 << rank
+                if left < slots:
+                    break
+            if slots == 1:
+                break
+        return left
 
     def _best_first(self, need: Need, nodes: int) -> Iterator[tuple[int, Fit]]:
-        ranking = self.index.ranking(need)
-        for score in ranking.scores if ranking.fitting & nodes else ():
-            equals = ranking.nodes[score] & nodes
-            while equals:
-                rank = (equals ^ equals - 1).bit_length() - 1
-                fit = best_fit(self.index.states[rank], need)
-                assert fit is not None
-                yield rank, fit
-                equals &= equals - 1
+        return self.index.best_first(need, nodes)
+
+    def _with_a_slot_less(self, choice: _Choice) -> _Choice:
+        need, gpus = choice.need.resized(choice.need.slots - 1), IdSet(share.id for share in choice.fit.shares)
+        fit = best_fit(self.state(choice.rank), need._replace(gpu_mask=gpus.mask, core_mask=choice.fit.cores))
+        assert fit is not None
+        return choice._replace(need=need, fit=fit)
 
     def _grant(self, request: Request, rank: int, need: Need, fit: Fit, slots: int) -> Grant:
         limit = request.max_hca or self.policy.max_hca_per_gpu
@@ -176,10 +204,17 @@ def room_for(state: State, request: Request) -> int:
     return most_slots(state, request.need, request.least if request.spread else 1)
 
 
-def _room_when_empty(empty: State, request: Request) -> int:
-    kind, need = empty.kind, request.need
-    if not kind.assumed:
-        return room_for(empty, request)
-    # Nothing is refused on a guess about a node that has never been up.
-    counts = ((bit_count(kind.cores), need.cores), (len(kind.gpus), need.gpus))
-    return min([request.least if request.spread else 1, *(has // wants for has, wants in counts if wants)])
+def _capacity(index: NodeIndex, request: Request, nodes: int) -> int:
+    if not request.spread:
+        return bit_count(index.fitting(request.need, nodes))
+    return sum(room * bit_count(some) for room, some in index.by_room(request.need, request.least, nodes).items())
+
+
+def _assumed_room(kind: Kind, request: Request) -> int:
+    """Nothing is refused on a guess about a node that has never been up."""
+    need = request.need
+    cores, gpus = bit_count(kind.cores), len(kind.gpus)
+    limits = [request.least if request.spread else 1, *([cores // need.cores] if need.cores else ())]
+    if gpus < need.fewest_gpus or (need.gpus and not need.sessions):
+        limits.append(gpus // need.gpus)
+    return min(limits)

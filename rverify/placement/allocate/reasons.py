@@ -14,7 +14,7 @@ from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 
 # How far a need got before it was refused. The node on which it got furthest explains most.
-_PROGRESS = ("job-type", "resource-name", "too-few-gpus", "too-few-cores")
+_PROGRESS = ("job-type", "resource-name", "gpu-model", "too-few-gpus", "too-few-cores")
 
 
 class NodeClass(NamedTuple):
@@ -54,14 +54,12 @@ def why_not_now(pool: Pool, request: Request, within: int = ANY) -> Reason | Non
     never = why_never(pool, request, within)
     if never:
         return never
-    able = nodes & sum(
-        kind.members for kind, empty in pool.empty_states.items() if room_for(empty, request) or kind.assumed
-    )
+    able = pool.able(request, nodes)
     if pool.capacity_when_empty(request, able & pool.open) < request.least:
         closed = f"{bit_count(able & ~pool.open):,} of {plural(bit_count(able), 'node')} that could run it"
         return _wants(request, "drained", f"down or drained: {closed} ({_hosts(pool, able & ~pool.open)})")
-    full = able & pool.open & ~pool.index.ranking(request.need).fitting
-    rank = first_bit(full or able & pool.open & ~sum(empty.members for empty in pool.empty_states.values()))
+    full = able & pool.open & ~pool.index.fitting(request.need, able & pool.open)
+    rank = first_bit(full or able & pool.open & ~sum(pool.index.members.get(each, 0) for each in pool.catalogue.empties))
     state = pool.state(rank)
     obstacle = _obstacle(state, request.need.times(room_for(state, request) + 1))
     code, words = obstacle or Obstacle("node-busy", lambda: "is in use")
@@ -81,8 +79,8 @@ def node_classes(pool: Pool, request: Request, within: int = ANY) -> list[NodeCl
         "within": (allowed & ~within, Obstacle("elsewhere", lambda: "is outside its pin or required affinity")),
         "closed": (nodes & ~pool.open, Obstacle("drained", lambda: "is down or drained")),
     }
-    for state in sorted(pool.index.occupied, key=lambda state: -first_bit(state.members)):
-        members = state.members & nodes & pool.open
+    for state, alike in sorted(pool.index.members.items(), key=lambda entry: -first_bit(entry[1])):
+        members = alike & nodes & pool.open
         if members:
             never = _obstacle(pool.empty_states[state.kind], request.need)
             obstacle = never or _obstacle(state, request.need) or Obstacle("fits", lambda: "has room")

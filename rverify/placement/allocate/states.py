@@ -34,14 +34,14 @@ class State:
         "_interned",
         "counters",
         "exclusive",
+        "figures",
         "fits",
         "free",
         "kind",
-        "members",
         "memory",
         "outside",
         "sessions",
-        "usable",
+        "slots",
         "whole",
     )
 
@@ -59,9 +59,9 @@ class State:
         self.kind, self.free, self.sessions, self.memory, self.whole = kind, free, sessions, memory, whole
         self.counters = counters  # in use of each counted resource, and by each job type that has a limit
         self.outside, self.exclusive = outside, exclusive
-        self.members = 0  # a mask of the ranks that are in this state
         self.fits: dict[Need, Any] = {}
-        self.usable: dict[object, Any] = {}  # which GPUs a need may ever use; shared by the states of a kind
+        self.slots: dict[tuple[Need, int], int] = {}
+        self.figures: dict[object, tuple[int, ...]] = {}
         self._interned: WeakValueDictionary[object, State]
 
     @classmethod
@@ -77,6 +77,12 @@ class State:
     def is_idle(self) -> bool:
         return self.free == self.kind.cores and not (self.exclusive or self.counters or any(self.sessions))
 
+    @property
+    def idle_gpus(self) -> int:
+        """A mask of those that a job could have whole."""
+        unused = sum([1 << index for index, sessions in enumerate(self.sessions) if not sessions])
+        return unused & self.kind.layout.enabled & ~self.outside.drained
+
     def used(self, what: str, name: str, index: int = 0) -> int:
         """A counter: a `resource`, the `jobs` of a type, or a type's `sessions` on one GPU."""
         wanted = (what, name, index)
@@ -86,7 +92,7 @@ class State:
         return 0
 
     def free_amount(self, resource: str) -> int:
-        return self.kind.resources.get(resource, 0) - self.used("resource", resource)
+        return self.kind.amounts.get(resource, 0) - self.used("resource", resource)
 
     def free_memory(self, index: int) -> int:
         foreign = self.outside.foreign_memory
@@ -103,7 +109,7 @@ class State:
             if not share.sessions:
                 whole = whole | 1 << index if sign > 0 else whole & ~(1 << index)
         free = self.free & ~cores if sign > 0 else self.free | cores & kind.cores
-        counters = self._counted(need, held, sign) if need.resources or need.type else self.counters
+        counters = self._counted(need, held, sign) if need.resources or need.type or need.memory else self.counters
         exclusive = sign > 0 if need.exclusive else self.exclusive
         return self._like(free, tuple(sessions), tuple(memory), whole, counters, self.outside, exclusive)
 
@@ -127,12 +133,12 @@ class State:
         state = self._interned.get(fields)
         if state is None:
             state = self._interned[fields] = State(self.kind, *fields)
-            state._interned, state.usable = self._interned, self.usable
+            state._interned = self._interned
         return state
 
     def _counted(self, need: Need, held: dict[int, GpuShare], sign: int) -> _Counters:
         limits, name = self.kind.policy.job_type(need.type), need.type or ""
-        changes = [(("resource", resource, 0), amount) for resource, amount in need.resources]
+        changes = [(("resource", resource, 0), amount) for resource, amount in self.kind.asked(need)]
         if limits.max_per_node:
             changes.append((("jobs", name, 0), 1))
         if limits.max_sessions:

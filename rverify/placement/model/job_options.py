@@ -9,9 +9,10 @@ from rverify.base.errors import InputError
 from rverify.base.text import quoted, suggestion
 from rverify.base.units import parse_size
 from rverify.binding.nics import parse_max_hca
+from rverify.placement.model.gpu_requests import parse_fraction, parse_models
 
 ATTRIBUTE = "rverify"
-_NEED_A_GPU = ("sessions", "memory", "resource")
+_NEED_A_GPU = ("sessions", "fraction", "memory", "model", "resource")
 
 
 def _count(value: object) -> int:
@@ -44,7 +45,9 @@ def parse_amounts(value: object) -> dict[str, int]:
 
 PARSERS: dict[str, Callable[[object], Any]] = {
     "sessions": _count,
+    "fraction": parse_fraction,
     "memory": parse_size,
+    "model": lambda value: list(parse_models(value)),
     "resource": _name,
     "job_type": _name,
     "affinity_key": _name,
@@ -73,4 +76,6 @@ def read_options(data: object, has_gpus: bool) -> dict[str, Any]:
             options[key] = PARSERS[key](value)
         except InputError as error:
             raise InputError(f"{flag_of(key)}: {error.message}") from None
+    if "sessions" in options and "fraction" in options:
+        raise InputError("--gpu-fraction is a number of sessions; give it or --gpu-sessions, not both")
     return options

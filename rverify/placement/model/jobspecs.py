@@ -20,8 +20,8 @@ def job_from_jobspec(job_id: str, data: Any, flatten_levels: bool = False) -> Jo
     count = spec.nodes or spec.slots
     request = Request.of(
         nodes=count.least,
-        cores=spec.cores * per_node,
-        gpus=spec.gpus * per_node,
+        cores=spec.cores,
+        gpus=spec.gpus,
         sessions=options.get("sessions"),
         gpu_memory=options.get("memory"),
         resource=options.get("resource"),
@@ -29,7 +29,13 @@ def job_from_jobspec(job_id: str, data: Any, flatten_levels: bool = False) -> Jo
         type=options.get("job_type"),
         exclusive=spec.exclusive,
         max_hca_per_gpu=options.get("max_hca"),
-    )._replace(
+        tasks=count.least * per_node,
+        gpu_model=options.get("model"),
+        gpu_fraction=options.get("fraction"),
+        memory=spec.memory,
+    )
+    request = request._replace(
+        need=request.need._replace(memory=request.need.memory + spec.node_memory),
         spread=spec.nodes is None and not spec.exclusive and count.most > 1,
         most=count.most if count.most > count.least else 0,
         constraint=encode_constraint(spec.system.get("constraints")),

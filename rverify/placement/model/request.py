@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,15 +11,22 @@ from rverify.base.errors import InputError
 from rverify.base.text import plural
 from rverify.base.units import format_size
 from rverify.binding.nics import MaxHca
+from rverify.binding.runtimes import RUNTIMES
+from rverify.placement.model.gpu_requests import ALL_OF_A_GPU, in_millionths, parse_fraction, parse_models
 from rverify.placement.model.policy import Policy, resource_name
 from rverify.rspec.idset import IdSet
 from rverify.rspec.scheduling import GpuShare
 
 ANY = -1  # a mask that allows every id
+HOST_MEMORY = "memory"  # its name among a node's counted resources
 
 
 class Need(NamedTuple):
-    """What a job needs on one node. `sessions` and `gpu_memory` are per GPU; 0 sessions means whole GPUs."""
+    """What a job needs on one node.
+
+    `cores`, `gpus` and `memory` are totals over its `slots`, of which each task has one. `sessions` and `gpu_memory`
+    are for each GPU of each slot, and 0 sessions means whole GPUs.
+    """
 
     cores: int = 1
     gpus: int = 0
@@ -31,20 +38,46 @@ class Need(NamedTuple):
     exclusive: bool = False
     gpu_mask: int = ANY
     core_mask: int = ANY
+    models: tuple[str, ...] = ()
+    fraction: int = 0  # millionths of each GPU. It takes the place of `sessions`, which is then 1
+    memory: int = 0  # of the host
+    slots: int = 1
 
-    def times(self, slots: int) -> Need:
-        return self if slots == 1 else self._replace(cores=self.cores * slots, gpus=self.gpus * slots)
+    @property
+    def fewest_gpus(self) -> int:
+        """Slots that ask for sessions may share a GPU."""
+        return self.gpus // self.slots if self.sessions else self.gpus
+
+    def times(self, count: int) -> Need:
+        return self if count == 1 else self.resized(self.slots * count)
+
+    def resized(self, slots: int) -> Need:
+        cores, gpus, memory = (total * slots // self.slots for total in (self.cores, self.gpus, self.memory))
+        return self._replace(cores=cores, gpus=gpus, memory=memory, slots=slots)
+
+    def sessions_of(self, limit: int) -> int:
+        """What one slot takes of a GPU that has this limit. A whole GPU counts as one session."""
+        return -(-self.fraction * limit // ALL_OF_A_GPU) if self.fraction else self.sessions or 1
 
     def describe(self) -> str:
         """`1 session on each of 2 GPUs with 6G, 8 cores`."""
-        gpus = plural(self.gpus, f"{self.resource} device" if self.resource else "GPU")
-        if self.sessions:
-            on = f" on {'each of ' * (self.gpus > 1)}{gpus}" if self.gpus > 1 or self.resource else ""
-            gpus = plural(self.sessions, "session") + on
-        parts = [gpus + (f" with {format_size(self.gpu_memory)}" if self.gpu_memory else "")] if self.gpus else []
+        if self.fewest_gpus < self.gpus:
+            return f"{self.slots:,} times ({self.resized(1).describe()})"
+        parts = [self._describe_gpus()] if self.gpus else []
         parts += [plural(self.cores, "core")] if self.cores else []
+        parts += [f"{format_size(self.memory)} of host memory"] if self.memory else []
         parts += [f"{format_size(amount)} {name}" for name, amount in self.resources]
         return ", ".join([*parts, *["the whole node"] * self.exclusive]) or "nothing"
+
+    def _describe_gpus(self) -> str:
+        noun = f"{self.resource} device" if self.resource else "GPU"
+        text = plural(self.gpus, f"{' or '.join(self.models)} {noun}".lstrip())
+        each = f"each of {text}" if self.gpus > 1 else text
+        if self.fraction:
+            text = f"{100 * self.fraction / ALL_OF_A_GPU:g}% of {each}"
+        elif self.sessions:
+            text = plural(self.sessions, "session") + (f" on {each}" if text != "1 GPU" else "")
+        return text + (f" with {format_size(self.gpu_memory)}" if self.gpu_memory else "")
 
 
 class Request(NamedTuple):
@@ -56,12 +89,13 @@ class Request(NamedTuple):
     most: int = 0  # take up to this many if they are free
     constraint: str | None = None  # RFC 31, as JSON
     max_hca: MaxHca | None = None
+    short_nodes: int = 0  # this many of its nodes get one slot less, where tasks do not divide evenly
 
     @classmethod
     def of(
         cls,
         *,
-        nodes: int = 1,
+        nodes: int | None = None,
         cores: int = 1,
         gpus: int = 0,
         sessions: int | None = None,
@@ -71,16 +105,49 @@ class Request(NamedTuple):
         type: str | None = None,
         exclusive: bool = False,
         max_hca_per_gpu: MaxHca | None = None,
+        tasks: int | None = None,
+        gpu_model: str | Sequence[str] | None = None,
+        gpu_fraction: float | str | None = None,
+        memory: int | None = None,
     ) -> Request:
         """From the keys of a job list. Sizes are in bytes."""
         if not gpus and (sessions or gpu_memory or resource):
             raise InputError("sessions, GPU memory and a GPU resource name need at least one GPU; none is asked for")
-        if nodes < 1 or min(cores, gpus, sessions or 0, gpu_memory or 0, *(resources or {}).values()) < 0:
+        if not gpus and (gpu_model or gpu_fraction is not None):
+            raise InputError("a GPU model and a fraction of a GPU need at least one GPU; none is asked for")
+        if sessions and gpu_fraction is not None:
+            raise InputError("a fraction of a GPU is a number of sessions; ask for one or the other")
+        counts = (cores, gpus, sessions or 0, gpu_memory or 0, memory or 0, *(resources or {}).values())
+        if (nodes is not None and nodes < 1) or min(counts) < 0:
             raise InputError("a request needs at least one node, and no negative amount")
-        amounts = tuple(sorted((name, amount) for name, amount in (resources or {}).items() if amount))
-        name = resource_name(resource) if resource and resource.lower() not in ("any", "gpu") else None
-        need = Need(cores, gpus, sessions or 0, gpu_memory or 0, name, amounts, type, exclusive)
-        return cls(need, nodes, max_hca=max_hca_per_gpu)
+        if tasks is not None and tasks < (nodes or 1):
+            raise InputError(f"{plural(tasks, 'task')} cannot fill {plural(nodes or 1, 'node')}")
+        fraction = 0 if gpu_fraction is None else in_millionths(parse_fraction(gpu_fraction))
+        need = Need(
+            cores,
+            gpus,
+            sessions or min(fraction, 1),
+            gpu_memory or 0,
+            _resource_asked_for(resource),
+            tuple(sorted((name, amount) for name, amount in (resources or {}).items() if amount)),
+            type,
+            exclusive,
+            models=parse_models(gpu_model) if gpu_model else (),
+            fraction=fraction,
+            memory=memory or 0,
+        )
+        if tasks is None or nodes is None:
+            return cls(need, tasks or nodes or 1, spread=(tasks or 1) > 1, max_hca=max_hca_per_gpu)
+        return cls(need.times(-(-tasks // nodes)), nodes, max_hca=max_hca_per_gpu, short_nodes=-tasks % nodes)
+
+    @property
+    def tasks(self) -> int:
+        return self.least * self.need.slots - self.short_nodes
+
+    @property
+    def gpus(self) -> int:
+        """Over all its nodes. A GPU counts once for each slot that shares it."""
+        return self.need.gpus // self.need.slots * self.tasks
 
     def under(self, policy: Policy) -> Request:
         """With the memory resource of a GPU name that the policy declares turned into that name and GPU memory."""
@@ -89,7 +156,7 @@ class Request(NamedTuple):
             amounts = dict(need.resources)
             if declared.memory_resource in amounts:
                 memory = amounts.pop(declared.memory_resource)
-                need = need._replace(gpus=need.gpus or 1, gpu_memory=memory, resource=need.resource or name)
+                need = need._replace(gpus=need.gpus or need.slots, gpu_memory=memory, resource=need.resource or name)
                 need = need._replace(resources=tuple(amounts.items()))
         return self if need is self.need else self._replace(need=need)
 
@@ -121,7 +188,9 @@ class Grant(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         """As `place` and `status` print it."""
-        ids = {"cores": str(self.cores), "gpus": list(self.gpus), "nics": list(self.nics)}
+        ids: dict[str, object] = {"cores": str(self.cores), "gpus": list(self.gpus), "nics": list(self.nics)}
+        if self.need.fraction or self.need.fewest_gpus < self.need.gpus:  # the request then does not tell
+            ids["sessions"] = [share.sessions for share in self.shares]
         return {"rank": self.rank, "host": self.host, **ids}
 
 
@@ -133,6 +202,12 @@ class Reason(NamedTuple):
 
 
 _cores_of = lru_cache(maxsize=4096)(IdSet.from_mask)  # most jobs get the cores that others had
+
+
+def _resource_asked_for(word: str | None) -> str | None:
+    """A bare word that names no vendor stays as it is, since it is most often a model."""
+    name = (word or "").strip().lower()
+    return None if name in ("", "any", "gpu") else resource_name(name) if name in RUNTIMES else name
 
 
 def encode_constraint(constraint: object) -> str | None:

@@ -54,7 +54,8 @@ def _gpu_use(engine: EngineView, started: Sequence[tuple[float, Job]], makespan:
     for start, job in started:
         time_share = ((makespan if job.end is None else job.end) - start) / makespan if makespan else 1
         for grant in job.grants:
-            for row in (rows[grant.rank, gpu] for gpu in grant.gpus):
+            for share in grant.shares:
+                row = rows[grant.rank, share.id]
                 row["jobs"] += 1
-                row["use"] += time_share * (grant.need.sessions / row["max_sessions"] or 1)
+                row["use"] += time_share * (share.sessions / row["max_sessions"] if share.sessions else 1)
     return [{**row, "use": round(row["use"], 4)} for row in rows.values()]

@@ -8,6 +8,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
 
+from rverify.placement.model.gpu_requests import ALL_OF_A_GPU
 from rverify.placement.model.job import Job
 from rverify.placement.schedule.view import EngineView
 
@@ -82,4 +83,4 @@ def _gpus_held(job: Job, limits: Mapping[tuple[int, int], int]) -> float:
 
 def _gpus_asked(job: Job, usual_limit: float) -> float:
     need = job.request.need
-    return job.request.least * need.gpus * (min(need.sessions / usual_limit, 1) or 1)
+    return job.request.gpus * (need.fraction / ALL_OF_A_GPU or min(need.sessions / usual_limit, 1) or 1)

@@ -8,7 +8,9 @@ from flux.cli.plugin import CLIPlugin
 
 _OPTIONS = (
     ("sessions", "N", "Share the GPUs: take N sessions on each"),
+    ("fraction", "PART", "Share the GPUs: take this part of each one's sessions, such as 0.25"),
     ("memory", "SIZE", "Book this much memory on each GPU, such as 6G"),
+    ("model", "NAME,...", "Only GPUs of these models or MIG profiles, such as A100 or 1g.10gb"),
     ("resource", "NAME", "Only GPUs of this name, such as amd.com/gpu or nvidia"),
     ("job-type", "NAME", "The job's type in the policy"),
     ("affinity-key", "KEY", "Prefer the node, then the group, that last ran this key"),

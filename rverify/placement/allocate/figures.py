@@ -1,0 +1,121 @@
+"""What is free on every node and GPU, as columns. A column is kept up to date from the time that it is first used."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from rverify.placement.allocate.columns import Column, Grid
+from rverify.placement.allocate.constraints import sessions_left
+from rverify.placement.allocate.cores import unwanted_cores
+from rverify.placement.allocate.masks import bit_count
+from rverify.placement.allocate.states import State
+
+Figure = Callable[..., tuple[int, ...]]
+"""From a state, one number for the node or one for each of its GPUs."""
+
+
+class Move(NamedTuple):
+    nodes: int
+    old: State | None
+    new: State
+
+
+class Figures:
+    def __init__(self, grid: Grid, members: Mapping[State, int]) -> None:
+        self._grid, self._members = grid, members
+        self._columns: dict[tuple[Any, ...], Column] = {}
+
+    def column(self, figure: Figure, *arguments: object) -> Column:
+        key = (figure, *arguments)
+        column = self._columns.get(key)
+        if column is None:
+            column = self._columns[key] = Column()
+            self._update(key, column, [Move(nodes, None, state) for state, nodes in self._members.items()])
+        return column
+
+    def follow(self, moves: list[Move]) -> None:
+        for key, column in self._columns.items():
+            self._update(key, column, moves)
+
+    def _update(self, key: tuple[Any, ...], column: Column, moves: Iterable[Move]) -> None:
+        flips: dict[tuple[int, int], int] = defaultdict(int)
+        for nodes, old, new in moves:
+            before, after = _read(old, key) if old else (), _read(new, key)
+            if before != after:
+                for index, (was, now) in enumerate(zip_longest(before, after, fillvalue=0)):
+                    if was != now:
+                        flips[index, was ^ now] |= nodes
+        for (index, flipped), nodes in flips.items():
+            column.change(self._grid.at(index, nodes), 0, flipped)
+
+
+def _read(state: State, key: tuple[Any, ...]) -> tuple[int, ...]:
+    numbers = state.figures.get(key)
+    if numbers is None:
+        numbers = state.figures[key] = key[0](state, *key[1:])
+    return numbers
+
+
+def node_free_cores(state: State) -> tuple[int, ...]:
+    """One more than there are, so that 0 can stand for a node that is held whole."""
+    return (0 if state.exclusive else bit_count(state.free) + 1,)
+
+
+def node_unwanted_cores(state: State) -> tuple[int, ...]:
+    return (bit_count(unwanted_cores(state)),)
+
+
+def node_is_idle(state: State) -> tuple[int, ...]:
+    return (state.is_idle,)
+
+
+def node_idle_gpus(state: State) -> tuple[int, ...]:
+    return (bit_count(state.idle_gpus),)
+
+
+def node_free_amount(state: State, resource: str) -> tuple[int, ...]:
+    return (max(state.free_amount(resource), 0),)
+
+
+def node_free_sessions(state: State) -> tuple[int, ...]:
+    return (sessions_left(state) or 0,)
+
+
+def node_jobs_of_type(state: State, job_type: str) -> tuple[int, ...]:
+    return (state.used("jobs", job_type),)
+
+
+def gpu_is_idle(state: State) -> tuple[int, ...]:
+    return _bits(state.idle_gpus, state)
+
+
+def gpu_in_foreign_use(state: State) -> tuple[int, ...]:
+    return _bits(state.outside.in_foreign_use, state) if state.outside.in_foreign_use else ()
+
+
+def gpu_free_sessions(state: State) -> tuple[int, ...]:
+    closed, gpus = state.whole | state.outside.drained, state.kind.gpus
+    return tuple([0 if closed >> at & 1 else max(gpus[at].limit - used, 0) for at, used in enumerate(state.sessions)])
+
+
+def gpu_load(state: State, scale: int) -> tuple[int, ...]:
+    return tuple([used * scale // each.limit for each, used in zip(state.kind.gpus, state.sessions)])
+
+
+def gpu_free_memory(state: State) -> tuple[int, ...]:
+    return tuple([max(state.free_memory(index), 0) for index in range(len(state.sessions))])
+
+
+def gpu_free_local_cores(state: State) -> tuple[int, ...]:
+    return tuple([bit_count(state.free & each.near) for each in state.kind.gpus])
+
+
+def gpu_sessions_of_type(state: State, job_type: str) -> tuple[int, ...]:
+    return tuple([state.used("sessions", job_type, index) for index in range(len(state.sessions))])
+
+
+def _bits(mask: int, state: State) -> tuple[int, ...]:
+    return tuple([mask >> index & 1 for index in range(len(state.sessions))])
