@@ -32,6 +32,7 @@ def test_allocate_and_free(seed):
         assert sum(row.count for row in node_classes(pool, request)) == len(nodes)
         if grants:
             assert sum(grant.slots for grant in grants) == request.least
+            assert sum(grant.need.slots for grant in grants) == request.tasks
             running.append(grants)
             books.check(held + grants)
         else:

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, Optional
 
+from rverify.placement.allocate.catalogue import Catalogue
 from rverify.placement.allocate.fit import Fit, best_fit, most_slots
+from rverify.placement.allocate.groups import Groups
+from rverify.placement.allocate.index import NodeIndex
 from rverify.placement.allocate.kinds import Kind, kinds_of
 from rverify.placement.allocate.masks import bit_count
-from rverify.placement.allocate.index import NodeIndex
-from rverify.placement.allocate.catalogue import Catalogue
-from rverify.placement.allocate.groups import Groups
 from rverify.placement.allocate.states import Outside, State
 from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy

@@ -59,7 +59,9 @@ def why_not_now(pool: Pool, request: Request, within: int = ANY) -> Reason | Non
         closed = f"{bit_count(able & ~pool.open):,} of {plural(bit_count(able), 'node')} that could run it"
         return _wants(request, "drained", f"down or drained: {closed} ({_hosts(pool, able & ~pool.open)})")
     full = able & pool.open & ~pool.index.fitting(request.need, able & pool.open)
-    rank = first_bit(full or able & pool.open & ~sum(pool.index.members.get(each, 0) for each in pool.catalogue.empties))
+    rank = first_bit(
+        full or able & pool.open & ~sum(pool.index.members.get(each, 0) for each in pool.catalogue.empties)
+    )
     state = pool.state(rank)
     obstacle = _obstacle(state, request.need.times(room_for(state, request) + 1))
     code, words = obstacle or Obstacle("node-busy", lambda: "is in use")

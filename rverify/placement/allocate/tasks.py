@@ -1,7 +1,7 @@
 """Cores and GPUs for several tasks on one node, so that each task's GPUs lie next to its own cores.
 
-Flux deals a job's cores out in order: the lowest to the first task, and so on. So tasks are laid out by a sweep from low
-cores to high ones, in which each takes the GPUs that let it end soonest, and so leaves the most for the rest.
+Flux deals a job's cores out in order: the lowest to the first task, and so on. So tasks are laid out by a sweep from
+low cores to high ones, in which each takes the GPUs that let it end soonest, and so leaves the most for the rest.
 """
 
 from __future__ import annotations

@@ -1,0 +1,58 @@
+"""A search by columns finds what a look at every node finds."""
+
+import random
+
+import pytest
+from placement_support import GIB, random_cluster, random_request
+
+from rverify import parse_policy
+from rverify.placement.allocate import index
+from rverify.placement.allocate.fit import best_fit, most_slots
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.allocate.states import Outside
+from rverify.placement.model.roster import Roster
+
+
+def churn(seed, steps):
+    """A pool of many unlike nodes, and the request that comes next."""
+    rng = random.Random(seed)
+    nodes, policy = random_cluster(rng, 40)
+    pool, running, request = Pool(Roster(nodes), parse_policy(policy)), [], random_request(rng)
+    for _ in range(steps):
+        if rng.random() < 0.5:  # otherwise, a burst
+            request = random_request(rng)
+            request = request._replace(need=request.need._replace(exclusive=rng.random() < 0.08))
+        if running and rng.random() < 0.3:
+            pool.free(running.pop(rng.randrange(len(running))))
+        if rng.random() < 0.1:
+            foreign = tuple(rng.choice([0, 7 * GIB]) for _ in range(4))
+            pool.set_outside(rng.randrange(40), Outside(rng.randrange(4), rng.randrange(16), foreign))
+        yield pool, request
+        if grants := pool.allocate(request):
+            running.append(grants)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_same_nodes_fit_in_the_same_order(seed, monkeypatch):
+    monkeypatch.setattr(index, "_MOST_MISSES", 1000)
+    for step, (pool, request) in enumerate(churn(seed, 150)):
+        need, states = request.need, pool.index.states
+        scored = sorted((fit.score, rank) for rank, state in states.items() if (fit := best_fit(state, need)))
+        found = pool.index.best_first(need, pool.everyone)
+        assert next(found, [None])[0] == (scored[0][1] if scored else None)
+        if step % 3 == 0:
+            assert [rank for rank, _ in found] == [rank for _, rank in scored[1:]]
+            rooms = pool.index.by_room(need, 5, pool.everyone)
+            by_rank = {rank: room for room, nodes in rooms.items() for rank in states if nodes >> rank & 1}
+            assert by_rank == {rank: room for rank, state in states.items() if (room := most_slots(state, need, 5))}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_choice_does_not_depend_on_what_was_asked_before(seed, monkeypatch):
+    monkeypatch.setattr(index, "_MOST_MISSES", 3)
+    for pool, request in churn(seed, 150):
+        remembered = next(pool.index.best_first(request.need, pool.everyone), None)
+        fresh = index.NodeIndex(pool.catalogue)
+        for rank, state in pool.index.states.items():
+            fresh.move(rank, state)
+        assert next(fresh.best_first(request.need, pool.everyone), None) == remembered
