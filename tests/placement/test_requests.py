@@ -54,7 +54,8 @@ def test_a_job_gets_the_mig_profile_that_it_names():
 
 def test_a_model_typed_as_a_resource_gets_a_hint():
     (job,) = placed([{"gpus": 1, "resource": "V100"}])
-    assert "gpu_model" in job["reason"]["message"] and "v100.com" not in str(job)
+    assert "gpu_model" in job["reason"]["message"]
+    assert "v100.com" not in str(job)
 
 
 @pytest.mark.parametrize(("fraction", "limit", "sessions"), [(0.1, 30, 3), (2 / 3, 3, 2), ("26 %", 4, 2), (1e-9, 9, 1)])
@@ -64,7 +65,7 @@ def test_a_fraction_is_rounded_up_and_no_further(fraction, limit, sessions):
 
 @pytest.mark.parametrize("value", [0, 25, "150%", "-0.5", "half", "", "%", float("nan"), True])
 def test_what_is_no_fraction_is_refused(value):
-    with pytest.raises(InputError, match="such as 0.25 or 25%"):
+    with pytest.raises(InputError, match=r"such as 0\.25 or 25%"):
         parse_fraction(value)
 
 

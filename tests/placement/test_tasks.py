@@ -51,8 +51,8 @@ def test_tasks_are_local_whenever_any_choice_makes_them_so(seed):
     grants = pool.allocate(Request.of(tasks=tasks, cores=cores, gpus=gpus))
     assert bool(grants) == (len(free_cores) >= tasks * cores and len(free_gpus) >= tasks * gpus)
     for grant in grants or ():
-        assert set(grant.cores) <= free_cores and len(grant.cores) == tasks * cores
-        assert set(grant.gpus) <= free_gpus and len(grant.gpus) == tasks * gpus
+        assert (len(free_cores & {*grant.cores}), len(grant.cores)) == (tasks * cores,) * 2
+        assert (len(free_gpus & {*grant.gpus}), len(grant.gpus)) == (tasks * gpus,) * 2
         for wholly in (False, True) if gpus == 1 else (False,):
             assert is_local(topology, grant.cores, grant.gpus, tasks, wholly) or not any(
                 is_local(topology, some_cores, some_gpus, tasks, wholly)
@@ -78,7 +78,7 @@ def test_a_task_keeps_its_gpus_on_one_socket():
 
 @pytest.mark.parametrize(("mode", "sessions"), [("load", [2, 2, 1, 1]), ("pack", [3, 3])])
 def test_tasks_that_ask_for_sessions_share_gpus_as_the_mode_says(mode, sessions):
-    topology = machine(4, 0, 0, 1, 1)
+    topology = machine(6, 0, 0, 1, 1)
     policy = parse_policy({"mode": mode, "nodes": [{"gpus": [{"max_sessions": 3}]}]})
     (grant,) = Pool.of(topology, 1, policy).allocate(Request.of(tasks=6, gpus=1, sessions=1))
     assert sorted(grant.to_dict()["sessions"], reverse=True) == sessions

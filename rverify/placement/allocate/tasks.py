@@ -55,7 +55,7 @@ def _swept(state: State, need: Need, among: Candidates, quota: int, ahead: int) 
         spare = need.gpus - len(chosen) - len(forced)
         seats = Counter(forced + ties if spare else forced)
         options = []
-        for gpus in _gpu_sets(layout, list(seats), slot.gpus):
+        for gpus in _gpu_sets(layout, [index for index in seats if layout.gpus[index].near & ahead], slot.gpus):
             window = _window(layout, gpus, ahead, slot.cores, quota)
             if (
                 window
