@@ -56,6 +56,12 @@ def _take_a_siblings_gpu(site: _Site) -> bool:
     return bool(theirs) and _give(site, theirs.first)
 
 
+def _swap_the_tasks_gpus(site: _Site) -> bool:
+    tasks = site.part.tasks
+    site.part.tasks = [task._replace(env=other.env) for task, other in zip(tasks, reversed(tasks))]
+    return bool(tasks)
+
+
 def _give(site: _Site, gpu: int) -> bool:
     """Consistently, so that nothing but the holding itself is wrong."""
     part, gpus = site.part, site.part.held.gpus | IdSet([gpu])
@@ -73,6 +79,7 @@ FAULTS: dict[str, tuple[Callable[[_Site], bool], str]] = {
     "stale-mask": (_keep_the_parents_mask, "an allocation with fewer GPUs than its parent"),
     "beyond-parent": (_reach_beyond_the_parent, "a nested allocation whose parent lacks one of the node's GPUs"),
     "gpu-twice": (_take_a_siblings_gpu, "two siblings on one node, the first with a whole GPU"),
+    "tasks-swapped": (_swap_the_tasks_gpus, "an allocation with GPUs next to different cores of its own"),
 }
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rverify.base.text import named_ids, plural
+from rverify.binding.masks import read_masks
 from rverify.harness.observed import Observed, OnNode
 from rverify.harness.scenario import Scenario
 from rverify.rspec.idset import IdSet
@@ -80,6 +81,7 @@ def _judge(siblings: Sequence[Observed], parents: Sequence[_Parent], node: Topol
             ]
             faults += taken.add(part, parent.limit)
             held.append(Holding(report.allocation[0].cores, report.allocation[0].gpus))
+            faults += _far_tasks(part, part.seen or parent.view, node)
             inner.append(_Parent(layer, part.seen or parent.view, part.sessions or parent.limit, parent.host))
         failures = [Failure(code, path, message) for code, message in dict.fromkeys(faults)]
         verdicts.append(
@@ -98,6 +100,18 @@ def _unmet(observed: Observed) -> Iterator[tuple[str, str]]:
             "short-allocation",
             f"it asked for {plural(wanted.gpus, 'GPU')} on {plural(wanted.nodes, 'node')}, and got {got}.",
         )
+
+
+def _far_tasks(part: OnNode, view: Topology, node: Topology) -> Iterator[tuple[str, str]]:
+    """Locality is taken from the whole node, so a view that has it wrong fails too."""
+    for number, task in enumerate(part.tasks):
+        cores, gpus = node.cores_of(view.pus_of(task.cores)), read_masks(node, task.env).gpus
+        if len(gpus) != 1 or not node.gpu(gpus.first).cores & cores:
+            yield (
+                "task-gpu-remote",
+                f"task {number} of {len(part.tasks)} in it runs on {named_ids('core', cores)} and sees "
+                f"{named_ids('GPU', gpus)}; it could have had one GPU next to those cores.",
+            )
 
 
 class _Taken:

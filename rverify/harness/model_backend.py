@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rverify.base.errors import InputError
 from rverify.binding.environment import job_environment
 from rverify.harness.observed import Observed, OnNode
+from rverify.harness.probe import Task, probe_for
 from rverify.harness.scenario import Scenario, Wanted
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.allocate.reasons import why_not_now
@@ -45,17 +46,13 @@ class ModelBackend:
         return self._run(scenario.allocations, top, scenario.policy, "")
 
     def _run(self, siblings: Sequence[Wanted], brokers: Sequence[_Broker], policy: Policy, path: str) -> list[Observed]:
-        pool = Pool(
-            Roster(
-                Node(rank, f"node{rank}", b.offered, Offer(inherited=b.inherited)) for rank, b in enumerate(brokers)
-            ),
-            policy,
-        )
+        pool = _pool_of(brokers, policy)
         observed = []
         for at, wanted in enumerate(siblings):
             grants = _allocate(pool, wanted, f"{path}/{at}")
             inner = [self._nest(brokers[grant.rank], grant, pool) for grant in grants]
             nodes = [self._on_node(grant, brokers[grant.rank], own) for grant, own in zip(grants, inner)]
+            nodes[0].tasks = () if self._stock else _probe(inner[0], policy)
             observed.append(Observed(wanted, nodes, self._run(wanted.allocations, inner, policy, f"{path}/{at}")))
         return observed
 
@@ -85,6 +82,28 @@ class ModelBackend:
     def _inherited_env(self, parent: _Broker) -> dict[str, str]:
         """A job starts from its parent's environment, which hides the vendors that the parent has none of."""
         return job_environment(self.node, parent.view.gpu_ids).apply({})
+
+
+def _pool_of(brokers: Sequence[_Broker], policy: Policy) -> Pool:
+    nodes = (Node(rank, f"node{rank}", b.offered, Offer(inherited=b.inherited)) for rank, b in enumerate(brokers))
+    return Pool(Roster(nodes), policy)
+
+
+def _probe(broker: _Broker, policy: Policy) -> list[Task]:
+    """Each task takes a GPU of the job's that is beside it, as long as one is left."""
+    probe = probe_for(broker.view)
+    if probe is None:
+        return []
+    request = Request.of(tasks=probe.tasks, cores=probe.cores, gpus=1)
+    grants = _pool_of([broker], policy).allocate(request)
+    assert grants, "the node is empty, and has that many cores and GPUs"
+    grant = grants[0]
+    left, tasks = sorted(map(broker.view.gpu, grant.gpus), key=lambda gpu: len(gpu.cores)), []
+    for cores in probe.deal(grant.cores):
+        gpu = next((gpu for gpu in left if gpu.cores & cores), left[0])
+        left.remove(gpu)
+        tasks.append(Task(cores, job_environment(broker.view, [gpu.id]).set))
+    return tasks
 
 
 def _allocate(pool: Pool, wanted: Wanted, path: str) -> list[Grant]:

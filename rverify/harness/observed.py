@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rverify.harness.probe import Task
 from rverify.harness.scenario import Scenario, Wanted
 from rverify.rspec.resource_set import Holding, ResourceSet
 from rverify.rspec.scheduling import read_share
@@ -21,6 +22,7 @@ class OnNode:
     sessions: int | None
     env: Mapping[str, str]
     seen: Topology | None
+    tasks: Sequence[Task] = ()  # of the probe, if one ran in it
 
 
 @dataclass

@@ -6,6 +6,7 @@ import pytest
 from support import EVERY_XML, ROOT, reported, rverify, write, xml
 
 from rverify import FluxInstance, InputError, SlurmCluster, load_scenario, load_topology, nest, parse_scenario
+from rverify.placement.model.request import Need
 
 SCENARIO = ROOT / "examples/scenario.yaml"
 needs_flux = pytest.mark.skipif(bool(FluxInstance.missing()), reason=FluxInstance.missing() or "")
@@ -35,6 +36,20 @@ def test_random_trees(path):
 @pytest.mark.parametrize(("fault", "code"), FAULTS.items())
 def test_each_fault_is_caught_under_its_own_code(fault, code):
     assert codes(nest(xml("two-socket"), load_scenario(SCENARIO), fault=fault, shrink=False)) == set(code.split())
+
+
+WHOLE_NODE = parse_scenario({"allocations": [{"cores": 64, "gpus": 8}]})
+
+
+@pytest.mark.parametrize("backend", ["model", pytest.param("flux", marks=needs_flux)])
+def test_tasks_with_each_others_gpus_are_caught(backend):
+    result = nest(xml("l3-scrambled"), WHOLE_NODE, backend=backend, fault="tasks-swapped", shrink=False)
+    assert [failure.code for failure in result.failures] == ["task-gpu-remote"] * 8
+
+
+def test_an_allocator_that_sees_jobs_and_not_tasks_is_caught(monkeypatch):
+    monkeypatch.setattr(Need, "times", lambda need, slots: need.resized(slots)._replace(slots=1))
+    assert codes(nest(xml("two-socket"), random_trees=20, shrink=False)) == {"task-gpu-remote"}
 
 
 def test_a_fault_that_has_no_place_is_an_error_and_no_pass():
