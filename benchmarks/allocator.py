@@ -75,6 +75,19 @@ def _cycles(pool: Pool) -> Callable[[], None]:
     return work
 
 
+def _new_shapes(pool: Pool) -> Callable[[], None]:
+    """Each job asks for an amount of host memory that none has asked for before."""
+    megabytes = itertools.count(1)
+
+    def work() -> None:
+        for shape in itertools.islice(itertools.cycle(_SHAPES), _REPEATS):
+            grants = pool.allocate(shape._replace(need=shape.need._replace(memory=next(megabytes) << 20)))
+            assert grants
+            pool.free(grants)
+
+    return work
+
+
 def _passes(pending: int) -> Callable[[], None]:
     """Each pass follows the end of a job, and starts what then fits. New jobs keep the queue at its length."""
     engine, rng = Engine(Snapshot(nodes_of(load_topology(NODE), 100))), random.Random(1)
@@ -103,12 +116,14 @@ def _rows() -> Iterator[Row]:
     work.update({f"fragmented{n}": _cycles(Fragmented(n).pool) for n in (100, 10_000)})
     work.update({f"churn{n}": _churn([Fragmented(n)]) for n in (100, 10_000)})
     work["churn100x100"] = _churn([Fragmented(100, seed) for seed in range(100)])
+    work.update({f"new{n}": _new_shapes(Fragmented(n).pool) for n in (1000, 10_000)})
     work.update({f"pass{n}": _passes(n) for n in (1000, 100_000)})
     each = {name: seconds / _REPEATS for name, seconds in in_turns(work, 41).items()}
     for state in ("empty", "fragmented"):
         yield at_most(
             f"Allocate and free, {state}: 10,000 nodes against 100", each[f"{state}10000"], each[f"{state}100"], 2
         )
+    yield at_most("A new shape, fragmented: 10,000 nodes against 1,000", each["new10000"], each["new1000"], 3)
     churn, settled = each["churn10000"], each["churn100"]
     yield at_most("Churn: 10,000 nodes against 100 clusters of 100", churn, each["churn100x100"], 2)
     what = "Churn: 10,000 nodes against one cluster of 100, which settles"
