@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import zip_longest
+from operator import itemgetter, xor
 from typing import Any, NamedTuple
 
 from rverify.placement.allocate.columns import Column, Grid
@@ -23,40 +23,62 @@ class Move(NamedTuple):
     new: State
 
 
+class _Reader(NamedTuple):
+    figure: Figure
+    arguments: tuple[object, ...]
+    width: int
+
+
 class Figures:
     def __init__(self, grid: Grid, members: Mapping[State, int]) -> None:
         self._grid, self._members = grid, members
         self._columns: dict[tuple[Any, ...], Column] = {}
+        self._readers: tuple[_Reader, ...] = ()
+        self._cells: list[tuple[Column, int]] = []  # the column and the GPU index of each number in a state's row
 
     def column(self, figure: Figure, *arguments: object) -> Column:
         key = (figure, *arguments)
         column = self._columns.get(key)
         if column is None:
             column = self._columns[key] = Column()
-            self._update(key, column, [Move(nodes, None, state) for state, nodes in self._members.items()])
+            flips: dict[tuple[int, int], int] = defaultdict(int)
+            first, width = len(self._cells), 0
+            for state, nodes in self._members.items():
+                numbers = figure(state, *arguments)
+                width = max(width, len(numbers))
+                for cell in enumerate(numbers, first):
+                    flips[cell] |= nodes
+            self._readers += (_Reader(figure, arguments, width),)
+            self._cells += [(column, index) for index in range(width)]
+            self._flip(flips)
         return column
 
-    def follow(self, moves: list[Move]) -> None:
-        for key, column in self._columns.items():
-            self._update(key, column, moves)
-
-    def _update(self, key: tuple[Any, ...], column: Column, moves: Iterable[Move]) -> None:
+    def follow(self, moves: Iterable[Move]) -> None:
         flips: dict[tuple[int, int], int] = defaultdict(int)
-        for nodes, old, new in moves:
-            before, after = _read(old, key) if old else (), _read(new, key)
-            if before != after:
-                for index, (was, now) in enumerate(zip_longest(before, after, fillvalue=0)):
-                    if was != now:
-                        flips[index, was ^ now] |= nodes
-        for (index, flipped), nodes in flips.items():
-            column.change(self._grid.at(index, nodes), 0, flipped)
+        for nodes, old, new in moves if self._readers else ():
+            assert old is not None
+            for cell in filter(_is_flipped, enumerate(map(xor, self._row(old), self._row(new)))):
+                flips[cell] |= nodes
+        self._flip(flips)
+
+    def _flip(self, flips: Mapping[tuple[int, int], int]) -> None:
+        for (at, digits), nodes in flips.items():
+            column, index = self._cells[at]
+            column.change(self._grid.at(index, nodes), 0, digits)
+
+    def _row(self, state: State) -> list[int]:
+        """All of a state's figures. Each has the same place in every row, whatever the node's number of GPUs."""
+        readers, row = state.figures
+        if readers is not self._readers:
+            row = []
+            for figure, arguments, width in self._readers:
+                numbers = figure(state, *arguments)
+                row += numbers if len(numbers) == width else numbers + (0,) * (width - len(numbers))
+            state.figures = (self._readers, row)
+        return row
 
 
-def _read(state: State, key: tuple[Any, ...]) -> tuple[int, ...]:
-    numbers = state.figures.get(key)
-    if numbers is None:
-        numbers = state.figures[key] = key[0](state, *key[1:])
-    return numbers
+_is_flipped = itemgetter(1)
 
 
 def node_free_cores(state: State) -> tuple[int, ...]:
@@ -93,7 +115,7 @@ def gpu_is_idle(state: State) -> tuple[int, ...]:
 
 
 def gpu_in_foreign_use(state: State) -> tuple[int, ...]:
-    return _bits(state.outside.in_foreign_use, state) if state.outside.in_foreign_use else ()
+    return _bits(foreign, state) if (foreign := state.outside.in_foreign_use) else (0,) * len(state.sessions)
 
 
 def gpu_free_sessions(state: State) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Optional
 
 from rverify.placement.allocate.catalogue import Catalogue
@@ -27,6 +27,8 @@ from rverify.placement.model.roster import Roster
 from rverify.rspec.constraints import matching_ranks
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
+
+_RECENT_CHANGES = 8192
 
 Veto = Callable[[int, Need, Fit], Optional[Fit]]
 """Sees each node that is about to be chosen, and may change the choice on it or refuse the node."""
@@ -55,6 +57,8 @@ class Pool:
             self.groups[kind.group] = self.groups.get(kind.group, 0) | kind.members
         self._nic_use: dict[int, Counter[str]] = {}
         self._constraints: dict[str, int] = {}
+        # Nodes return to the states that they were in, and what was worked out for those lasts as long as they do.
+        self._changed = lru_cache(_RECENT_CHANGES)(State.changed)
 
     @classmethod
     def of(
@@ -73,6 +77,8 @@ class Pool:
     def choose(self, request: Request, places: Sequence[int] = (ANY,), veto: Veto | None = None) -> list[Grant] | None:
         """The best grants, without taking them. `places` are masks of nodes, in order of preference."""
         allowed, wanted = self.open & self.allowed(request), max(request.least, request.most)
+        if wanted == 1:
+            return self._on_one_node(request, allowed, places, veto)
         if request.least > 1:
             anywhere = 0
             for place in places:
@@ -84,7 +90,7 @@ class Pool:
         for place in places:
             nodes = allowed & place
             while left and nodes:
-                near = self._in_fewest_groups(request, left, nodes) if wanted > 1 and len(self.groups) > 1 else nodes
+                near = self._in_fewest_groups(request, left, nodes) if len(self.groups) > 1 else nodes
                 left = self._fill(request, left, near, veto, chosen)
                 if not left or not near:
                     break
@@ -150,6 +156,17 @@ class Pool:
     def _group_paths(self) -> Groups:
         return Groups(self.groups)
 
+    def _on_one_node(
+        self, request: Request, allowed: int, places: Sequence[int], veto: Veto | None
+    ) -> list[Grant] | None:
+        need = request.need
+        for place in places:
+            for rank, fit in self._best_first(need, allowed & place):
+                if accepted := veto(rank, need, fit) if veto else fit:
+                    return [self._grant(request, rank, need, accepted, 1)]
+            allowed &= ~place
+        return None
+
     def _in_fewest_groups(self, request: Request, wanted: int, nodes: int) -> int:
         rooms = self.index.by_room(request.need, wanted if request.spread else 1, nodes)
         total = sum(room * bit_count(some) for room, some in rooms.items())
@@ -192,7 +209,7 @@ class Pool:
             state = self.index.states.get(grant.rank)
             if state is None:  # the node has left the cluster
                 continue
-            self.index.move(grant.rank, state.changed(grant.need, grant.core_mask, grant.shares, sign))
+            self.index.move(grant.rank, self._changed(state, grant.need, grant.core_mask, grant.shares, sign))
             if 0 < len(grant.nics) < len(state.kind.topology.nics):
                 use = self._nic_use.setdefault(grant.rank, Counter())
                 for nic in grant.nics:

@@ -61,7 +61,7 @@ class State:
         self.outside, self.exclusive = outside, exclusive
         self.fits: dict[Need, Any] = {}
         self.slots: dict[tuple[Need, int], int] = {}
-        self.figures: dict[object, tuple[int, ...]] = {}
+        self.figures: tuple[object, list[int]] = (None, [])  # what read them, and its row of numbers
         self._interned: WeakValueDictionary[object, State]
 
     @classmethod
