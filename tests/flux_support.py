@@ -1,5 +1,6 @@
 """Shorthand for driving a `FluxInstance`."""
 
+import copy
 import json
 import os
 import subprocess
@@ -68,6 +69,13 @@ class Flux:
     def script(self, name, text):
         (self.instance.folder / name).write_text(f"set -e\n{text}\n")
         return self.instance.folder / name
+
+
+def child_of(flux, *options):
+    """An instance in a job, which ends with its parent."""
+    inner = copy.copy(flux.instance)
+    inner.env = {**inner.env, "FLUX_URI": flux.flux("uri", "--wait", flux.flux("alloc", "--bg", *options))}
+    return Flux(inner)
 
 
 def starter(flux_instance):

@@ -173,8 +173,37 @@ def test_the_policy_reloads_live_and_a_bad_one_is_refused(start, tmp_path):
     file.write_text("nodes: [{gpus: [{max_sessions: many}]}]")
     flux.wait_until(lambda: "the old policy stays" in flux.flux("dmesg"))
     assert limit() == 7
+    assert "policy.yaml" in flux.ask("status")["policy_error"]
+    assert re.search(r"policy-refused.*many", flux.rverify("status").stdout, re.DOTALL)
+    assert "rverify_policy_refused 1" in flux.rverify("status", "--prometheus").stdout
     file.write_text("nodes: [{gpus: [{max_sessions: 8}]}]")
     flux.wait_until(lambda: limit() == 8)
+    assert flux.ask("status")["policy_error"] is None
+
+
+def test_a_policy_file_that_is_refused_at_start_shows_until_it_is_mended(start, tmp_path):
+    file = tmp_path / "policy.yaml"
+    flux = start("two-socket", nodes=1, options=[f"--conf=rverify.policy-file={file}"])
+    assert "policy.yaml" in flux.ask("status")["policy_error"]
+    flux.started(flux.submit("-n1", "-g1"))
+    file.write_text("mode: pack")
+    flux.wait_until(lambda: flux.ask("status")["queue"]["mode"] == "pack")
+    assert flux.ask("status")["policy_error"] is None
+
+
+def test_status_shows_the_priority_that_orders_the_queue(start):
+    flux = start("two-socket", nodes=1, policy={"job_types": {"urgent": {"priority": 1000}}})
+    flux.rverify("pause")
+    plain, urgent = flux.submit("-n1", "--urgency=20"), flux.submit("-n1", "--gpu-job-type=urgent")
+    flux.reason(urgent, "paused")
+
+    def priorities():
+        return [(job["id"], job["priority"], job["effective_priority"]) for job in flux.ask("status")["jobs"]]
+
+    assert priorities() == [(urgent, 16, 1016), (plain, 20, 20)]
+    assert re.search(rf"{urgent} .* 1,?016 ", flux.rverify("status").stdout)
+    flux.flux("job", "urgency", urgent, 5)
+    flux.wait_until(lambda: priorities()[0] == (urgent, 5, 1005))
 
 
 def configured(tmp_path, text):
@@ -204,6 +233,13 @@ def test_queues_properties_unlike_nodes_and_a_node_that_is_down(start, tmp_path)
     small, large = flux.start("-n1", "-g1"), flux.submit("-q", "large", "-n1", "-c8", "-g2")
     assert flux.r(small)["execution"]["properties"] == {"small": "0"}
     flux.reason(large, "drained")
+    ask = "import flux, json; print(json.dumps(flux.Flux().rpc('sched.resource-status').get()))"
+    sets = json.loads(flux.flux("python", "-c", ask))
+    assert {name: r["execution"]["properties"] for name, r in sets.items()} == {
+        "all": {"small": "0", "large": "1"},
+        "allocated": {"small": "0"},
+        "down": {"large": "1"},
+    }
     starter_uri = flux.instance.uri.replace("local-0", "start")
     start_rank_1 = "h.rpc('start.run', {'rank': 1}); h.rpc('start.status').get()"
     flux.flux("python", "-c", f"import flux; h = flux.Flux('{starter_uri}'); {start_rank_1}")
