@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-from benchmarks import allocator, drivers, flux_speed, nesting, packing, philly, pipeline, scaling, startup
+from benchmarks import allocator, drivers, flux_load, flux_speed, nesting, packing, philly, pipeline, scaling, startup
 
 SUITES = {
     "startup": startup.run,
@@ -17,6 +17,8 @@ SUITES = {
     "packing": packing.run,
     "philly": philly.run,
     "flux": flux_speed.run,
+    "flux-reports": flux_load.run_reports,
+    "flux-memory": flux_load.run_memory,
     "nesting": nesting.run,
     "live-nesting": nesting.run_live,
 }

@@ -1,4 +1,4 @@
-"""The plugins in a real Flux, against Flux's other schedulers and against Flux without them."""
+"""What users feel of the plugins in a real Flux, against Flux's other schedulers and against Flux without them."""
 
 from __future__ import annotations
 
@@ -7,95 +7,80 @@ import json
 import statistics
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmarks.measure import FIXTURES, NODE, PEERS, Row, at_least, at_most, duration, in_turns, print_goals
+from benchmarks.measure import FIXTURES, NODE, PEERS, ROOT, Row, at_least, at_most, duration, in_turns, print_goals
 from rverify import FluxInstance
 
-_NODES, _JOBS = 1000, 1500
-_OURS, _NO_OP = "sched-rverify", "a scheduler that decides nothing"
+NODES, _JOBS = 1000, 1500
+_OURS, _FLUXION, _NO_OP = "sched-rverify", "Fluxion", "a scheduler that decides nothing"
 _SIMPLE = [f"--conf=modules.alternatives.{service}=sched-simple" for service in ("sched", "feasibility")]
 _OPTIONS = {
     _OURS: [],
-    "Fluxion": [],
+    _FLUXION: [],
     "TreePool": [*_SIMPLE, "--conf=fake-resources.amend-r=flux.resource.TreePool:amend"],
     _NO_OP: _SIMPLE,
 }
-_GOALS = {"Fluxion": 1.1, "TreePool": 3, _NO_OP: 0.85}
-# Runs differ by a fifth either way, so the two that are close get the most.
-_RUNS = {_OURS: 9, _NO_OP: 9, "Fluxion": 3, "TreePool": 1}
-_START_QUEUE = """
-import flux, time
-handle = flux.Flux()
-print(time.time())
-handle.rpc("job-manager.queue-start", {"start": True, "all": True}).get()
-"""
-_LAUNCH_TIMES = f"""
-import flux.job, itertools
-journal = flux.job.JournalConsumer(flux.Flux(), full=True).start()
-launches = (event.timestamp for event in iter(journal.poll, None) if event.name == "start")
-print(*itertools.islice(launches, {_JOBS}))
-"""
+_RUNS = {_OURS: 7, _FLUXION: 7, _NO_OP: 7, "TreePool": 1}  # runs differ by a fifth either way
 
 
-class Burst(NamedTuple):
-    """Seconds from the start of the queue."""
-
-    last_allocation: float
-    first_launch: float
+class Speed(NamedTuple):
+    first_launch: float  # seconds from the start of the queue
     last_launch: float
+    short_jobs: float  # completed in a second
 
 
 def run() -> None:
     if missing := FluxInstance.missing():
         print(f"not run: {missing}")
     else:
-        print_goals([*_throughput(), *_latency()])
+        print_goals([*throughput(), *latency()])
 
 
-def burst(scheduler: str) -> Burst | None:
-    """Jobs are queued while the queue is stopped. None if the scheduler is not installed."""
-    with FluxInstance(NODE, nodes=_NODES, plugins=scheduler == _OURS, options=_OPTIONS[scheduler]) as flux:
-        if scheduler == "Fluxion" and "fluxion" not in flux.out("flux", "module", "list"):
+def inside(flux: FluxInstance, function: str, *arguments: object) -> Any:
+    """Call a function of flux_jobs.py."""
+    script = ROOT / "benchmarks" / "flux_jobs.py"
+    return json.loads(flux.run("flux", "python", script, function, json.dumps(arguments), timeout=3600).stdout)
+
+
+def speed_of(scheduler: str) -> Speed | None:
+    """None if the scheduler is not installed."""
+    with _instance(scheduler) as flux:
+        if scheduler == _FLUXION and "fluxion" not in flux.out("flux", "module", "list"):
             return None
-        flux.run("flux", "queue", "stop", "--all")
-        mock = "--setattr=system.exec.test.run_duration=3600s"
-        flux.run("flux", "submit", f"--cc=1-{_JOBS}", "--flags=novalidate", "--env=-*", "-c8", "-g1", mock, "true")
-        if scheduler == _NO_OP:
-            flux.run("flux", "module", "remove", "sched-simple")
-            flux.run("flux", "module", "load", PEERS / "sched-noop.py")
+        inside(flux, "queue_up", _JOBS)
         time.sleep(2)
-        began = float(flux.out("flux", "python", "-c", _START_QUEUE))
-        while json.loads(flux.out("flux", "job", "stats"))["job_states"]["run"] < _JOBS:
-            time.sleep(1)
-        last = max(map(float, flux.out("flux", "jobs", "-c0", "-no", "{t_run}").split()))
+        burst = inside(flux, "burst", _JOBS)
         if scheduler == "TreePool":
             assert "TreePool" in flux.out("flux", "job", "info", flux.out("flux", "job", "last"), "R")
-        launches = [float(word) - began for word in flux.out("flux", "python", "-c", _LAUNCH_TIMES).split()]
-        return Burst(last - began, min(launches), max(launches))
+    with _instance(scheduler) as flux:
+        return Speed(**burst, short_jobs=inside(flux, "short_jobs", _JOBS))
 
 
-def _throughput() -> Iterator[Row]:
-    turns = [name for turn in range(max(_RUNS.values())) for name, runs in _RUNS.items() if turn < runs]
-    measured: dict[str, list[Burst]] = {}
-    for name in turns:
-        if times := burst(name):
-            measured.setdefault(name, []).append(times)
-    medians = {name: Burst(*map(statistics.median, zip(*runs))) for name, runs in measured.items()}
-    rates = {name: _JOBS / times.last_allocation for name, times in medians.items()}
-    for peer, goal in _GOALS.items():
-        what, ours = f"Jobs a second at {_NODES:,} nodes, against {peer}", rates[_OURS]
-        if peer in rates:
-            yield at_least(what, f"{ours:.0f}", f"{rates[peer]:.0f}", ours / rates[peer], goal)
-        else:
-            yield (what, f"{ours:.0f}", "not installed", "", "")
-    for which in ("first", "last"):
-        ours, no_op = (getattr(medians[name], f"{which}_launch") for name in (_OURS, _NO_OP))
-        what = f"Time to the {which} launch, against {_NO_OP}"
-        yield (what, duration(ours), duration(no_op), f"{ours / no_op:.2f}", "none")
+def throughput() -> Iterator[Row]:
+    measured: dict[str, list[Speed]] = {}
+    for name in (name for turn in range(max(_RUNS.values())) for name, runs in _RUNS.items() if turn < runs):
+        if speed := speed_of(name):
+            measured.setdefault(name, []).append(speed)
+    medians = {name: Speed(*map(statistics.median, zip(*runs))) for name, runs in measured.items()}
+    ours = medians.pop(_OURS)
+    if _FLUXION not in medians:
+        yield (f"Against {_FLUXION}", "", "not installed", "", "")
+    for name, peer in medians.items():
+        has_goals = name == _FLUXION
+        for which, mine, theirs, goal in (
+            ("last", ours.last_launch, peer.last_launch, 0.9),
+            ("first", ours.first_launch, peer.first_launch, 2),
+        ):
+            what = f"Time to a burst's {which} launch, against {name}"
+            plain = (what, duration(mine), duration(theirs), f"{mine / theirs:.2f}", "none")
+            yield at_most(what, mine, theirs, goal) if has_goals else plain
+        rates = (f"Short jobs completed a second, against {name}", f"{ours.short_jobs:.0f}", f"{peer.short_jobs:.0f}")
+        ratio = ours.short_jobs / peer.short_jobs
+        yield at_least(*rates, ratio, 1) if has_goals else (*rates, f"{ratio:.2f}", "none")
 
 
-def _latency() -> Iterator[Row]:
+def latency() -> Iterator[Row]:
     """Stock is flux-core alone, with sched-simple at both levels."""
     with contextlib.ExitStack() as running:
         ours = running.enter_context(FluxInstance(FIXTURES / "two-cpu.xml"))
@@ -108,3 +93,12 @@ def _latency() -> Iterator[Row]:
             }
             seconds = in_turns(work, rounds)
             yield at_most(f"`flux {verb}`, against stock", seconds["ours"], seconds["stock"], goal)
+
+
+@contextlib.contextmanager
+def _instance(scheduler: str) -> Iterator[FluxInstance]:
+    with FluxInstance(NODE, nodes=NODES, plugins=scheduler == _OURS, options=_OPTIONS[scheduler]) as flux:
+        if scheduler == _NO_OP:
+            flux.run("flux", "module", "remove", "sched-simple")
+            flux.run("flux", "module", "load", PEERS / "sched-noop.py")
+        yield flux

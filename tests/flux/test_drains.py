@@ -76,4 +76,6 @@ def test_a_gpu_drain_reaches_each_child_that_shares_it(start):
     top = start("two-socket", brokers=1, policy=limits(2, mode="pack"))
     children = [child_of(top, "-n1", "-g1", "--gpu-sessions=1") for _ in range(2)]
     top.rverify("drain", "--gpus", 0, "--reason", "ECC")
-    top.wait_until(lambda: all(reasons(child) == ["out of service in the enclosing instance: ECC"] for child in children))
+    top.wait_until(
+        lambda: all(reasons(child) == ["out of service in the enclosing instance: ECC"] for child in children)
+    )
