@@ -1,4 +1,4 @@
-"""What a benchmark does inside an instance. It needs Flux's bindings, so it runs as `flux python flux_jobs.py NAME ...`.
+"""What a benchmark does inside an instance. It needs Flux's bindings: `flux python flux_jobs.py NAME JSON-ARGUMENTS`.
 
 Jobs are simulated: they hold their resources for a time, and run nothing. Each function's result is printed as JSON.
 """

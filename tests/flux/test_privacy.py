@@ -14,7 +14,8 @@ SUBMIT_AS_GUEST = """
 import base64, sys, flux
 header = base64.b64encode(b"version\\0i1\\0userid\\0i4242\\0mechanism\\0snone\\0").decode()
 signed = f"{header}.{base64.b64encode(sys.argv[1].encode()).decode()}.none"
-print(flux.job.JobID(flux.Flux().rpc("job-ingest.submit", {"J": signed, "urgency": 16, "flags": 0}).get()["id"]).f58plain)
+reply = flux.Flux().rpc("job-ingest.submit", {"J": signed, "urgency": 16, "flags": 0}).get()
+print(flux.job.JobID(reply["id"]).f58plain)
 """
 
 

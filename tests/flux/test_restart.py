@@ -41,9 +41,8 @@ def test_a_free_without_final_releases_only_its_own_ranks(start):
 def node_with(tmp_path, cards):
     root = ElementTree.fromstring(synthesize(Machine(2, 4, cards=[Card(at // 2, bare=True) for at in range(4)])))
     gone = {pci(card) for card in range(4) if card not in cards}
-    for parent, child in [(parent, child) for parent in root.iter() for child in parent]:
-        if child.get("pci_busid") in gone:
-            parent.remove(child)
+    for parent in list(root.iter()):
+        parent[:] = [child for child in parent if child.get("pci_busid") not in gone]
     return write(tmp_path / "node.xml", ElementTree.tostring(root, encoding="unicode"))
 
 
