@@ -54,8 +54,8 @@ class Children:
             self._answer_if_news(job_id)
 
     def job_ended(self, job_id: str) -> None:
-        if job_id in self._asking:
-            self._handle.respond_error(self._asking.pop(job_id).message, errno.ENODATA, "the question has lapsed")
+        if question := self._asking.pop(job_id, None):
+            self._handle.respond_error(question.message, errno.ENODATA, "the question has lapsed")
 
     def _answer_if_news(self, job_id: str) -> None:
         engine, out = self._engine, []
@@ -67,7 +67,8 @@ class Children:
                 held = (card for card in node.cards if card.id in reasons and card.id in grant.gpus)
                 out += [OutOfService(node.host, card, reasons[card.id]) for card in held]
         if to_json(out) != self._asking[job_id].known:
-            self._handle.respond(self._asking.pop(job_id).message, {"gpus": to_json(out)})
+            question = self._asking.pop(job_id)  # kept in a name: `respond` frees a message that only it refers to
+            self._handle.respond(question.message, {"gpus": to_json(out)})
 
 
 class Parent:
