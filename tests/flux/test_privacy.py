@@ -35,20 +35,20 @@ def submit_as_guest(flux, *options):
 @pytest.fixture(scope="module")
 def scene(module_flux_instance):
     policy = limits(2, job_types={"secret-type": {}})
-    options = ["--conf=access.private-mode=true"]
+    options = ["--conf=access.private-mode=true", "--conf=exec.testexec.allow-guests=true"]
     flux = starter(module_flux_instance)("two-socket", nodes=1, policy=policy, options=options)
     ended = flux.start("-n1", *SECRETS)
     flux.end(ended)
     runs = flux.start("-n1", "-g2", "-t", "1h", *SECRETS)
     running = submit_as_guest(flux, "-n1", "-g1", "-t", "30m")
     flux.started(running)
+    flux.rverify("drain", "--gpus", 0)
+    flux.rverify("undrain", "--gpus", 0)
     waits, held = (flux.submit("-n1", "-g4", "-t", "1h", *SECRETS) for _ in range(2))
     flux.reason(held)
     flux.rverify("hold", held)
     waiting = submit_as_guest(flux, "-n1", "-g1", "-t", "5h")
     flux.reason(waiting, "reserved")
-    flux.rverify("drain", "--gpus", 0)
-    flux.rverify("undrain", "--gpus", 0)
     return Scene(flux, [runs, waits, held, ended], running, waiting)
 
 
@@ -93,7 +93,7 @@ def test_a_guest_sees_and_counts_their_own_jobs(scene):
 
 
 def test_anothers_job_looks_like_one_that_does_not_exist(scene):
-    unknown = seen_by_guest(scene, "why", "f1234").replace("f1234", "JOB")
+    unknown = seen_by_guest(scene, "why", "f2345").replace("f2345", "JOB")
     assert "no such job" in unknown
     assert {seen_by_guest(scene, "why", job).replace(job, "JOB") for job in scene.others} == {unknown}
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from driver_support import pci
 from flux_support import Flux
-from support import FIXTURES, write
+from support import FIXTURES, r_dict, write
 
 from rverify import Card, Machine, synthesize
 
@@ -15,11 +15,11 @@ KEEP_JOBS = {"FLUX_DISABLE_JOB_CLEANUP": "1"}
 
 
 def test_a_job_on_a_node_that_has_left_gets_scheduler_restart(start):
-    flux = start("two-socket", brokers=3, options=["--test-exit-mode=leader"])
+    flux = start("two-socket", brokers=3)
     stays, spans = flux.start("-n1", "-g1", "--requires=rank:0"), flux.start("-N2", "-n2", "-g1", "--requires=rank:1-2")
     flux.flux("module", "remove", "sched-rverify")
-    flux.flux("overlay", "disconnect", 2)
-    flux.wait_until(lambda: flux.flux("resource", "list", "-s", "all", "-no", "{nnodes}") == "2")
+    smaller = r_dict(("0-1", "0-15", "0-3"), hosts="node[0-1]")
+    flux.flux("resource", "reload", write(flux.instance.folder / "R", smaller))
     flux.flux("module", "load", "sched-rverify")
     exception = flux.flux("job", "wait-event", "-t", 30, spans, "exception")
     assert 'type="scheduler-restart" severity=0' in exception
@@ -34,7 +34,8 @@ def test_a_free_without_final_releases_only_its_own_ranks(start):
     job = flux.start("-N2", "-n2", "-g4")
     part = {"version": 1, "execution": {"R_lite": [{"rank": "1", "children": {"core": "0"}}], "nodelist": ["node1"]}}
     payload = {"id": int(flux.flux("job", "id", job)), "R": part}
-    flux.flux("python", "-c", f"import flux; flux.Flux().rpc('sched.free', {payload}, flags=4)")  # with no response
+    free = f"flux.Flux().rpc('sched.free', {payload}, flags=flux.constants.FLUX_RPC_NORESPONSE)"
+    flux.flux("python", "-c", f"import flux; {free}")
     flux.wait_until(lambda: flux.sessions() == [1] * 4 + [0] * 4)
 
 

@@ -171,9 +171,9 @@ def test_the_policy_reloads_live_and_a_bad_one_is_refused(start, tmp_path):
     file.write_text("nodes: [{gpus: [{max_sessions: 7}]}]")
     assert (load({"policy-file": str(file)}).returncode, limit()) == (0, 7)
     file.write_text("nodes: [{gpus: [{max_sessions: many}]}]")
-    flux.wait_until(lambda: "the old policy stays" in flux.flux("dmesg"))
+    flux.wait_until(lambda: "policy.yaml" in (flux.ask("status")["policy_error"] or ""))
     assert limit() == 7
-    assert "policy.yaml" in flux.ask("status")["policy_error"]
+    assert re.search("the old policy stays.*many", flux.flux("dmesg"))
     assert re.search(r"policy-refused.*many", flux.rverify("status").stdout, re.DOTALL)
     assert "rverify_policy_refused 1" in flux.rverify("status", "--prometheus").stdout
     file.write_text("nodes: [{gpus: [{max_sessions: 8}]}]")

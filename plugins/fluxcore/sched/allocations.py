@@ -130,8 +130,8 @@ class Allocations:
 
     def annotate(self) -> bool:
         """Tell `flux jobs` why jobs wait. Returns whether some have not been told yet."""
-        engine = self._engine
-        explainer = Explainer(engine, time.time(), relative_times=False, private=self._policies.private)
+        engine, private = self._engine, self._policies.private
+        explainer = Explainer(engine, time.time(), relative_times=False, private=private)
         estimates = {each.job.id: each.time for each in engine.reservations() if each.time < inf}
         controlled = (job_id for job_id in engine.controls.jobs if job_id in engine.waiting)
         front = [job.id for job in islice(engine.in_order(), _MOST_ANNOTATED)]
@@ -143,7 +143,7 @@ class Allocations:
                 self._open[job_id],
             )
             # Figures change with every job that ends, so only the very front is told each change in them.
-            news = (reason if job_id in front[:_TOLD_EVERY_CHANGE] else reason.code, estimate)
+            news = (reason if job_id in front[:_TOLD_EVERY_CHANGE] else reason.code, estimate, private)
             if request.told != news:
                 request.told = news
                 notes = {"sched": {"reason_pending": f"{reason.code}: {reason.message}", "t_estimate": estimate}}

@@ -9,6 +9,8 @@ from rverify.placement.schedule.commands import SetConditions
 from rverify.placement.schedule.view import EngineView
 from rverify.plugins.fluxcore.sched.nesting import OutOfService
 
+_OUTSIDE = "out of service in the enclosing instance"
+
 
 def changed_conditions(
     engine: EngineView,
@@ -19,7 +21,8 @@ def changed_conditions(
     for node in (engine.roster.nodes[rank] for rank in ranks if rank in engine.roster.nodes):
         conditions = dict(from_drivers.get(node.rank, {}))
         for out in (out for out in from_parent if out.host == node.host):
-            problem = ": ".join(filter(None, ("out of service in the enclosing instance", out.reason)))
+            is_passed_on = out.reason.startswith(_OUTSIDE)  # from further up
+            problem = out.reason if is_passed_on else ": ".join(filter(None, (_OUTSIDE, out.reason)))
             for id_ in out.card.ids_among(node.cards):
                 own = conditions.get(id_, GpuCondition())
                 conditions[id_] = own._replace(problem=own.problem or problem)

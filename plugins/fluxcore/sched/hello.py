@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from flux.constants import FLUX_RPC_STREAMING
-from flux.job import JobID, job_raise_async
+from flux.job import JobID, job_raise_async, result_async
 
 from rverify.base.accounts import name_of
 from rverify.base.errors import RverifyError
@@ -19,8 +19,11 @@ from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import ResourceSet
 
 
-def running_jobs(handle: Any, engine: EngineView, log: Any) -> Iterator[Job]:
-    """A job that cannot be taken over gets Flux's `scheduler-restart` exception."""
+def running_jobs(handle: Any, engine: EngineView, release: Callable[[str], None], log: Any) -> Iterator[Job]:
+    """A job that cannot be taken over gets Flux's `scheduler-restart` exception.
+
+    Flux never frees such a job. It keeps the nodes that remain until it has ended, and then `release` is called.
+    """
     running = sorted(_hello(handle), key=lambda job: job["id"])
     for hello, lookup in [(job, look_up(handle, job["id"], ["R", "jobspec"])) for job in running]:
         flux_id = JobID(hello["id"])
@@ -32,7 +35,8 @@ def running_jobs(handle: Any, engine: EngineView, log: Any) -> Iterator[Job]:
             _end(handle, flux_id, str(error), log)
             continue
         gone = IdSet(grant.rank for grant in job.grants if grant.rank not in engine.roster.nodes)
-        if gone:  # it keeps its other nodes until it has ended
+        if gone:
+            result_async(handle, flux_id).then(lambda _, job_id: release(job_id), job.id)
             _end(handle, flux_id, f"{r.hosts_of(gone)} (rank {gone}) has left the instance", log)
         yield job._replace(
             priority=hello["priority"],

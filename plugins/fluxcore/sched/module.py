@@ -83,9 +83,11 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._start(acquire.get())
         acquire.reset()
         acquire.then(self._on_resources)
-        for job in running_jobs(handle, self._engine, self.log):
+        for job in running_jobs(handle, self._engine, self._release, self.log):
             self._feed.apply(commands.Adopt(job))
         self._readings.load(self._inventory.r.ranks)
+        if self._parent.out_of_service:
+            self._apply_conditions()
         self._readings.ask_everyone_again()
         handle.rpc("job-manager.sched-ready", self._queue_mode).get()
         self._follow_the_parent()
@@ -237,10 +239,14 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         job = self._engine.running.get(JobID(payload["id"]).f58plain)
         if job:
             ranks = None if payload.get("final") else ResourceSet.from_dict(payload["R"]).ranks
-            if ranks is None or all(grant.rank in ranks for grant in job.grants):
-                ranks = None
-                self._children.job_ended(job.id)
-            self._feed.apply(commands.Finish(job.id, ranks))
+            is_all = ranks is None or all(grant.rank in ranks for grant in job.grants)
+            self._release(job.id, None if is_all else ranks)
+
+    def _release(self, job_id: str, ranks: IdSet | None = None) -> None:
+        if job_id in self._engine.running:
+            if ranks is None:
+                self._children.job_ended(job_id)
+            self._feed.apply(commands.Finish(job_id, ranks))
             self._schedule_soon()
 
     @_handles("sched.cancel", prefix=False)
@@ -297,7 +303,11 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
             else:
                 self.handle.respond(message)
 
+        was_private = self._policies.private
         self._guarded(message, lambda: self._policies.reconfigure(message.payload, done))
+        if self._policies.private != was_private:  # reasons name other jobs only where that is allowed
+            self._allocations.annotate_all_again()
+            self._annotate_soon()
 
     @_handles("policy", allow_guest=True)
     def _policy(self, message: Any) -> None:

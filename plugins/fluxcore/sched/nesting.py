@@ -16,6 +16,7 @@ from rverify.base.errors import InputError
 from rverify.base.records import from_json, to_json
 from rverify.placement.model.identity import Card
 from rverify.placement.schedule.view import EngineView
+from rverify.plugins.fluxcore import stored
 from rverify.plugins.fluxcore.rpc import attribute
 from rverify.plugins.fluxcore.sched.job_lookup import plain_id
 
@@ -72,10 +73,10 @@ class Children:
 
 
 class Parent:
-    """The child's end. Whatever goes wrong here leaves the instance running with what it last heard."""
+    """The child's end. Whatever goes wrong here, a reload included, leaves the instance with what it last heard."""
 
     def __init__(self, handle: Any, on_news: Callable[[], None]) -> None:
-        self.out_of_service: Sequence[OutOfService] = ()
+        self.out_of_service = _read(stored.get(handle, stored.OUT_OF_SERVICE) or {"gpus": []})
         self._handle, self._on_news = handle, on_news
         self._job, self._uri = attribute(handle, "jobid"), attribute(handle, "parent-uri")
         self._parent: Any = None
@@ -99,7 +100,8 @@ class Parent:
     def _answered(self, future: Any) -> None:
         self._is_asking = False
         try:
-            self.out_of_service = [from_json(OutOfService, each) for each in future.get()["gpus"]]
+            self.out_of_service = _read(future.get())
+            stored.put(self._handle, {stored.OUT_OF_SERVICE: {"version": 1, "gpus": to_json(self.out_of_service)}})
         except OSError:
             self._wait_a_while()
             return
@@ -110,3 +112,7 @@ class Parent:
     def _wait_a_while(self) -> None:
         self._not_before = time.monotonic() + _SECONDS_AFTER_A_FAILURE[self._failures]
         self._failures = min(self._failures + 1, len(_SECONDS_AFTER_A_FAILURE) - 1)
+
+
+def _read(news: Any) -> Sequence[OutOfService]:
+    return [from_json(OutOfService, each) for each in news["gpus"]]
