@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from rverify.placement.model.controls import Controls, JobControl
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import GpuCondition
+from rverify.placement.model.renumbering import following_their_cards
 from rverify.placement.model.users import User
 from rverify.placement.schedule import commands, decisions, steering
 from rverify.placement.schedule.commands import Command
@@ -118,9 +119,9 @@ class Engine(EngineView):
             for node in command.nodes
             if node.rank in snapshot.conditions and node.cards == before[node.rank].cards
         )
-        self._load(
-            snapshot._replace(nodes=command.nodes, conditions={rank: snapshot.conditions[rank] for rank in same})
-        )
+        conditions = {rank: snapshot.conditions[rank] for rank in same}
+        jobs = tuple(following_their_cards(snapshot.jobs, before, command.nodes))
+        self._load(snapshot._replace(nodes=command.nodes, jobs=jobs, conditions=conditions))
         return []
 
     @_handles(commands.SetDown)
