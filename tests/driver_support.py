@@ -92,6 +92,13 @@ class Hardware:
         self.hwloc_sees(count)
         self.nvml_says(*(NvidiaCard(card, **changed.get(f"gpu{card}", {})) for card in range(count)))
 
+    def without_the_first_of(self, count):
+        """As after a reboot that the card did not survive."""
+        self.hwloc_sees(count)
+        hwloc = self.folder / "hwloc.xml"
+        hwloc.write_text(hwloc.read_text().replace("10de", "ffff", 1))
+        self.nvml_says(*map(NvidiaCard, range(1, count)))
+
     def write(self, path, content=""):
         file = self.root / path.lstrip("/")
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -13,13 +13,16 @@ from rverify.topology.xml_tree import Element
 
 
 def find_doubts(machine: Element, gpus: Sequence[FoundGpu], *, is_whole: bool) -> Iterator[Fault]:
-    for failure in driver_stamps.failures(machine):
-        detail = f"{failure}, so its GPUs are known only from hwloc, and their health is not."
-        yield Fault("driver-failed", WARNING, IdSet(), detail)
+    yield from map(failure_doubt, driver_stamps.failures(machine))
     for vendor in dict.fromkeys(gpu.vendor for gpu in gpus) if is_whole else ():
         own = [gpu for gpu in gpus if gpu.vendor == vendor]
         if not any(gpu.listings and driver_stamps.is_stamped(gpu.listings[0]) for gpu in own):
             yield from _disagreement(own)
+
+
+def failure_doubt(failure: str) -> Fault:
+    detail = f"{failure}, so its GPUs are known only from hwloc, and their health is not."
+    return Fault("driver-failed", WARNING, IdSet(), detail)
 
 
 def _disagreement(gpus: Sequence[FoundGpu]) -> Iterator[Fault]:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rverify.topology import driver_stamps
+from rverify.topology.doubts import failure_doubt
 from rverify.topology.drivers.answer import Answer
 from rverify.topology.drivers.asking import ask_drivers
 from rverify.topology.drivers.lineup import has_a_card_in_common
@@ -47,6 +49,18 @@ def with_drivers(xml: str, source: str, answers: Sequence[Answer] | None = None,
         return xml
     parsed = parse_with_tree(xml, source)
     return write_xml(parsed.root) if _join(parsed, answers, is_a_file) else xml
+
+
+def as_it_is_now(stored: Topology) -> Topology:
+    """A whole node's file, with the present health and link state if it is this very machine's."""
+    from rverify.topology.drivers import readings
+
+    answers = ask_drivers() if readings.can_be_recognized(stored) else ()
+    failed = (answer for answer in answers if answer.failure and answer.vendor in stored.vendors)
+    doubts = (*stored.doubts, *(failure_doubt(f"the {each.vendor} driver {each.failure}") for each in failed))
+    if readings.is_this_machine(stored, answers):
+        stored = readings.with_live_ports(readings.with_health(stored, readings.for_whole_node(stored, answers)))
+    return replace(stored, doubts=doubts)
 
 
 def _is_a_file() -> bool:

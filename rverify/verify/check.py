@@ -44,12 +44,12 @@ def check(
     relative_gpus: GPU ids count within the parent, as cores do.
     env: an environment whose masks must select the allocated GPUs; with `per_task`, some of them.
     accessible: the GPUs that a device cgroup lets the job open, within which its masks count.
-    recorded: the node as it was when `r` was made, to name a card that has gone since. A restricted `seen` serves too.
+    recorded: the node as it was when `r` was made, to name a card that has gone since. `seen` can serve too.
     """
     chain = [level.with_shared_gpus() for level in (*parents, r)]
     scopes = _scopes(chain, rank)
     findings: list[Finding] = []
-    recorded = recorded or (seen if seen and seen.stamped else None)
+    recorded = recorded or (seen if seen and _has_the_nodes_ids(seen, topology) else None)
     for depth in range(1, len(chain)):
         outer = _Level(chain[:depth], scopes[depth - 1], topology, relative_gpus, recorded, needs_every_host=False)
         findings += _findings(outer.faults, chain[depth - 1], f"parent {depth}, ")
@@ -98,6 +98,11 @@ class _Level:
                 self.faults += [(part, fault) for fault in faults]
                 if len(lineage) == len(chain):
                     self.resolved.append((part, levels, node))
+
+
+def _has_the_nodes_ids(seen: Topology, node: Topologies) -> bool:
+    """Stock Flux renumbers what it keeps, so its view is a record only if it has more GPUs than the node has now."""
+    return seen.stamped or (isinstance(node, Topology) and len(seen.gpus) > len(node.gpus))
 
 
 def _is_of(recorded: Topology | None, node: Topology) -> bool:

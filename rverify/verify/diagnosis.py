@@ -13,7 +13,7 @@ from rverify.topology.drivers.answer import Answer
 from rverify.topology.drivers.usage import Account
 from rverify.topology.model import HIDDEN, OK, Topology
 from rverify.verify.findings import ERROR, WARNING, Fault
-from rverify.verify.health import card_name, gone_since, health_faults
+from rverify.verify.health import gone_cards, gone_since, health_faults
 from rverify.verify.node import uncertain_ids
 
 _DRIVER_CURES = {
@@ -69,12 +69,14 @@ def check_nics(node: Topology, named: Sequence[str] | None) -> Checked:
 
 
 def _gone(node: Topology, records: Mapping[str, Topology]) -> Iterator[Fault]:
-    gone = {gpu.identity[0]: (where, gpu) for where, record in records.items() for gpu in gone_since(record, node)}
-    for card, (where, gpu) in gone.items():
-        ids = IdSet(other.id for other in records[where].gpus if other.identity[0] == card)
-        detail = f"{card_name(gpu)}, which {where} has as {named_ids('GPU', ids)}, is gone."
-        cure = "Check its power and seating. If it was removed on purpose, renew the record."
-        yield Fault("gpu-lost", ERROR, ids, f"{detail}\n{cure}")
+    named = set[str]()
+    for where, record in reversed(list(records.items())):
+        gone = [gpu for gpu in gone_since(record, node) if gpu.identity[0] not in named]
+        named.update(gpu.identity[0] for gpu in gone)
+        for card in gone_cards(gone):
+            detail = f"{card.name}, which {where} has as {named_ids('GPU', card.ids)}, is gone."
+            cure = "Check its power and seating. If it was removed on purpose, renew the record."
+            yield Fault("gpu-lost", ERROR, card.ids, f"{detail}\n{cure}")
 
 
 def _foreign(node: Topology, gpu: int, held: Account) -> Fault:

@@ -9,7 +9,7 @@ from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding
 from rverify.topology.model import Gpu, Topology
 from rverify.verify.findings import ERROR, WARNING, Fault
-from rverify.verify.health import card_name, gone_since, health_faults
+from rverify.verify.health import gone_cards, gone_since, health_faults
 
 _LISTED = 4
 
@@ -22,8 +22,8 @@ def against_hardware(held: Holding, node: Topology, recorded: Topology | None = 
         yield Fault("core-missing", ERROR, cores, f"{_are('core', cores)} allocated, but the node has {has}.")
     if gpus and not node.has_io:
         yield _no_io(gpus)
-    elif gone := [gpu for gpu in gone_since(recorded, node) if gpu.id in held.gpus] if recorded and node.has_io else []:
-        yield _gone(gone, node)
+    elif recorded and node.has_io and (faults := list(_since(recorded, held.gpus, node))):
+        yield from faults
     elif gpus:
         has = named_ids("GPU", node.gpu_ids)
         cure = "Compare R with the hardware: rverify show"
@@ -148,11 +148,26 @@ def _inferred(gpus: list[Gpu]) -> Iterator[Fault]:
         yield Fault("gpu-ids-inferred", WARNING, ids, f"{_are('GPU', ids)} numbered by PCI order.\n{cure}")
 
 
-def _gone(gpus: list[Gpu], node: Topology) -> Fault:
-    names = " and ".join(f"GPU {gpu.id}, {card_name(gpu)}," for gpu in gpus[:_LISTED])
-    detail = f"{names} {'is' if len(gpus) == 1 else 'are'} allocated and gone from the node."
-    has = f"It now has {named_ids('GPU', node.gpu_ids)}, so later cards may have new ids: rverify show"
-    return Fault("gpu-missing", ERROR, _ids(gpus), f"{detail}\n{has}")
+def _since(recorded: Topology, held: IdSet, node: Topology) -> Iterator[Fault]:
+    """When a card goes, later ones take its id, so the id that the node lacks is not that of the card that is gone."""
+    gone, has = gone_since(recorded, node), f"It now has {named_ids('GPU', node.gpu_ids)}"
+    if own := [gpu for gpu in gone if gpu.id in held]:
+        detail = f"{_were(own)} allocated and gone from the node."
+        yield Fault("gpu-missing", ERROR, _ids(own), f"{detail}\n{has}, so later cards may have new ids: rverify show")
+    elif gone and (absent := held - node.gpu_ids):
+        detail = f"{_are('GPU', absent)} allocated, but {_were(gone)} gone from the node."
+        yield Fault("gpu-missing", ERROR, absent, f"{detail}\n{has}, so later cards have new ids: rverify show")
+    elif gone:
+        now = {gpu.identity: gpu.id for gpu in node.gpus}
+        if moved := IdSet(gpu.id for gpu in recorded.gpus if now.get(gpu.identity, gpu.id) != gpu.id) & held:
+            detail = f"{_are('GPU', moved)} no longer what was allocated, because {_were(gone)} gone from the node."
+            yield Fault("gpu-renumbered", ERROR, moved, f"{detail}\n{has}. Allocate again.")
+
+
+def _were(gone: list[Gpu]) -> str:
+    cards = gone_cards(gone)
+    names = " and ".join(f"{named_ids('GPU', card.ids)}, {card.name}," for card in cards[:_LISTED])
+    return f"{names}{' and more' * (len(cards) > _LISTED)} {'is' if len(gone) == 1 else 'are'}"
 
 
 def _no_io(gpus: IdSet) -> Fault:

@@ -2,7 +2,7 @@ import os
 import shutil
 
 import pytest
-from driver_support import GPU_IS_LOST, G, NvidiaCard, pci, uuid
+from driver_support import GPU_IS_LOST, G, Instance, NvidiaCard, pci, uuid
 from support import codes, r_dict, reported, rverify, write
 
 
@@ -48,9 +48,7 @@ def test_a_card_that_is_gone_is_named_from_any_record(hardware, tmp_path):
     rverify("run", "--", "true")
     before = write(tmp_path / "before.xml", rverify("dump").stdout)
     view = write(tmp_path / "view.xml", rverify("restrict", "--cores", 0, "--gpus", "0-1").stdout)
-    hwloc = hardware.folder / "hwloc.xml"
-    hwloc.write_text(hwloc.read_text().replace("10de", "ffff", 1))
-    hardware.nvml_says(NvidiaCard(1), NvidiaCard(2))
+    hardware.without_the_first_of(3)
     r = write(tmp_path / "R", r_dict(("0", "0", "0-1")))
     for report in (
         doctor(status=1),
@@ -62,6 +60,37 @@ def test_a_card_that_is_gone_is_named_from_any_record(hardware, tmp_path):
     ):
         assert report["findings"][0]["ids"] == "0"
         assert f"{pci(0)} ({uuid(0)})" in report["findings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("held", "found"), [("0", {"gpu-missing": "0"}), ("1", {"gpu-renumbered": "1"}), ("2", {"gpu-missing": "2"})]
+)
+def test_the_card_that_is_gone_is_named_whichever_gpu_is_allocated(hardware, tmp_path, held, found):
+    hardware.nvidia(3)
+    before = write(tmp_path / "before.xml", rverify("dump").stdout)
+    hardware.without_the_first_of(3)
+    report = reported("check", write(tmp_path / "R", r_dict(("0", "0-1", held))), "--recorded", before, status=1)
+    assert codes(report) == found
+    assert f"GPU 0, Stand-in A at {pci(0)} ({uuid(0)})" in report["findings"][0]["message"]
+
+
+def test_records_that_were_not_asked_for_only_explain(hardware, tmp_path):
+    hardware.nvidia(3)
+    rverify("run", "--", "true")
+    stock_view = write(tmp_path / "view.xml", rverify("dump").stdout)
+    hardware.without_the_first_of(3)
+    assert reported("check", write(tmp_path / "R", r_dict(("0", "0-1", "0-1"))))["findings"] == []
+    r, now = write(tmp_path / "R", r_dict(("0", "0-1", "0-2"))), write(tmp_path / "now.xml", rverify("dump").stdout)
+    for flags in ((), ("--topology", now, "--seen", stock_view)):
+        assert uuid(0) in reported("check", r, *flags, status=1)["findings"][0]["message"]
+
+
+def test_a_partitioned_card_that_is_gone_is_named_once_by_its_own_uuid(hardware, tmp_path):
+    hardware.nvidia(2, gpu0={"mig": (Instance(1, "3g.20gb"), Instance(2, "3g.20gb"))})
+    before = write(tmp_path / "before.xml", rverify("dump").stdout)
+    hardware.without_the_first_of(2)
+    report = reported("check", write(tmp_path / "R", r_dict(("0", "0-1", "0-2"))), "--recorded", before, status=1)
+    assert f"GPUs 0-1, Stand-in A at {pci(0)} ({uuid(0)}), are" in report["findings"][0]["message"]
 
 
 def test_slurms_hooks(hardware, tmp_path):

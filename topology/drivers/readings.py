@@ -44,9 +44,19 @@ def with_health(topology: Topology, answers: Sequence[Answer]) -> Topology:
     return replace(topology, gpus=tuple(gpus))
 
 
+def without_health(topology: Topology) -> Topology:
+    """For a stored topology, whose word on health is out of date."""
+    return replace(topology, gpus=tuple(replace(gpu, state=OK, problem=None) for gpu in topology.gpus))
+
+
 def with_live_ports(topology: Topology) -> Topology:
     """With the NICs' present link state. For this machine's topology only."""
     return replace(topology, nics=tuple(map(_with_live_port, topology.nics)))
+
+
+def can_be_recognized(topology: Topology) -> bool:
+    """Whether the drivers' answers could show that it is this machine's."""
+    return any(gpu.uuid or gpu.from_driver for gpu in topology.gpus)
 
 
 def is_this_machine(topology: Topology, answers: Sequence[Answer]) -> bool:

@@ -11,7 +11,7 @@ from rverify.base.errors import InputError
 from rverify.cli.options.common import PATH, json_option
 from rverify.cli.options.inputs import one_stdin, topologies_or_live
 from rverify.cli.render.terminal import finish_with_report
-from rverify.rspec.resource_set import load_resource_set
+from rverify.rspec.resource_set import ResourceSet, load_resource_set
 from rverify.topology.model import Topology
 from rverify.topology.reader import load_topology
 from rverify.verify.check import check
@@ -56,13 +56,17 @@ def check_command(
             raise InputError("give the R to check; without one, only --topology and --json apply")
         report = _current_job(topology)
     else:
+        r, node = load_resource_set(r_file), None if seen and topology is None else topologies_or_live(topology)
+        record = load_topology(recorded) if recorded else None
+        if record is None and topology is None and isinstance(node, Topology):
+            record = _record_of_run(r, node)
         report = check(
-            load_resource_set(r_file),
-            None if seen and topology is None else topologies_or_live(topology),
+            r,
+            node,
             seen=load_topology(seen) if seen else None,
             parents=[load_resource_set(parent) for parent in parents],
             rank=rank,
-            recorded=load_topology(recorded) if recorded else None,
+            recorded=record,
             relative_gpus=relative_gpus,
             env=_saved_environment(env_file) if env_file else None,
         )
@@ -80,6 +84,19 @@ def _current_job(topology: str | None) -> Report:
     if host not in given:
         raise InputError(f"there is no {host}.xml for this node", topology)
     return check_current_job(os.environ, given[host])
+
+
+def _record_of_run(r: ResourceSet, node: Topology) -> Topology | None:
+    """R may be newer than that record, so it only explains a GPU that is missing in any case."""
+    if not any(group.gpus - node.gpu_ids for group in r.groups):
+        return None
+    from pathlib import Path
+
+    from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
+    from rverify.local.live_node import look_from_outside
+
+    folder = Path(os.environ.get(STATE_DIR_VARIABLE) or default_state_dir(os.environ))
+    return next(iter(look_from_outside(folder, node, ()).records.values()), None)
 
 
 def _saved_environment(path: str) -> dict[str, str]:
