@@ -26,10 +26,11 @@ from rverify.plugins.slurm.hooks.settings import JOB_MUST_NOT_RUN, HookSettings
 from rverify.plugins.slurm.hooks.task_table import NicChoice, task_table
 from rverify.plugins.slurm.jobs.nodes import REASON_PREFIX
 from rverify.rspec.idset import IdSet
-from rverify.topology.live import live_topology
+from rverify.topology.live import as_it_is_now, live_topology
 from rverify.topology.model import Topology
 from rverify.topology.reader import parse_topology, read_xml
 from rverify.verify.findings import ERROR, Fault
+from rverify.verify.health import gone_cards, gone_since
 
 
 def run_hook(settings: HookSettings, host: str, job: str, job_gpus: str, site_failed: bool = False) -> int:
@@ -48,7 +49,8 @@ def run_hook(settings: HookSettings, host: str, job: str, job_gpus: str, site_fa
     given = IdSet.coerce(job_gpus if re.fullmatch(r"[0-9,]{0,1000}", job_gpus) else "", MAX_GPUS)
     unusable = given & (gone | unusable_indexes(config, config.topology))
     if faults:
-        reason = " ".join(f"{fault.code}: {fault.detail.splitlines()[0]}" for fault in faults)
+        found = [f"{fault.code}: {fault.detail.splitlines()[0]}" for fault in faults]
+        reason = " ".join([*_cards_gone(settings, config, faults), *found])
         log(f"{host}: {REASON_PREFIX}{reason}")
         if settings.drain:
             node.drain(reason)
@@ -57,6 +59,8 @@ def run_hook(settings: HookSettings, host: str, job: str, job_gpus: str, site_fa
         return JOB_MUST_NOT_RUN
     _write_task_table(settings, config)
     doubts = [doubt.detail for doubt in config.topology.doubts if doubt.code == "driver-failed"]
+    if not (faults or doubts or job or settings.topology):
+        write_atomic(_record_path(settings, host), json.dumps(config.topology.to_dict()), 0o644)
     if doubts and not job:
         log(f"{host}: neither drained nor resumed on this: {' '.join(doubts)}")
     if settings.drain and not (faults or doubts or job or site_failed) and node.resume():
@@ -74,12 +78,28 @@ def _topology(path: str | None, host: str) -> Topology:
     if path is None:
         return live_topology(whole_node=True)
     file = os.path.join(path, f"{host}.xml") if os.path.isdir(path) else path
-    return parse_topology(read_xml(file), file, include_disallowed=True)
+    return as_it_is_now(parse_topology(read_xml(file), file, include_disallowed=True))
 
 
 def _about_files(config: NodeConfig, gone: IdSet) -> Fault:
     files = dict.fromkeys(file for at in gone for file in config.gpus[at].files if not os.path.exists(file))
     return Fault("gpu-missing", ERROR, config.ids_at(gone), f"the device file {', '.join(files)} is gone.")
+
+
+def _record_path(settings: HookSettings, host: str) -> Path:
+    """Holds the node as the health check last found it sound."""
+    return Path(settings.state_dir, f"{host}.sound")
+
+
+def _cards_gone(settings: HookSettings, config: NodeConfig, faults: Sequence[Fault]) -> list[str]:
+    """Later cards take the id and the device file of one that goes, so those name the wrong card."""
+    if config.topology is None or all(fault.code != "gpu-missing" for fault in faults):
+        return []
+    try:
+        record = Topology.from_dict(json.loads(_record_path(settings, config.host).read_bytes()))
+    except (OSError, ValueError):
+        return []
+    return [f"gpu-missing: {card}." for card in gone_cards(gone_since(record, config.topology))]
 
 
 def _nic_choice(settings: HookSettings, host: str) -> NicChoice:
