@@ -6,6 +6,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import flux.kvs
@@ -33,6 +34,11 @@ def read_uuids(value: Any) -> dict[int, str]:
     return {int(id_): uuid for id_, uuid in value["gpus"].items()} if value else {}
 
 
+def record_key(rank: int) -> str:
+    """Holds a rank's topology from before it lost a card."""
+    return f"rverify.recorded.{rank}"
+
+
 def kind_key(digest: str) -> str:
     return f"rverify.topologies.{digest}"
 
@@ -46,6 +52,15 @@ def publish_topology(handle: Any, rank: int, topology: Topology) -> None:
         handle,
         {node_key(rank): digest, uuids_key(rank): uuids, **({} if known else {kind_key(digest): topology.to_dict()})},
     )
+
+
+def published_topology(handle: Any, rank: int) -> Topology | None:
+    """With this rank's own UUIDs, and without what else is only of the first node of its kind."""
+    digest = get(handle, node_key(rank))
+    if digest is None:
+        return None
+    kind, uuids = Topology.from_dict(get(handle, kind_key(digest))), read_uuids(get(handle, uuids_key(rank)))
+    return replace(kind, host=None, gpus=tuple(replace(gpu, uuid=uuids.get(gpu.id), alias=None) for gpu in kind.gpus))
 
 
 def get(handle: Any, key: str) -> Any:

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import flux
 from flux.job import JobID
 
-from rverify.base.files import write_atomic
 from rverify.base.records import to_json
 from rverify.plugins.fluxcore import notes, stored
+from rverify.plugins.fluxcore.answers import answers_path, read_answers, write_answers
 from rverify.plugins.fluxcore.broker import shell_plugin
 from rverify.plugins.fluxcore.folders import LOAD
 from rverify.plugins.fluxcore.gpu_reports import RESEND_EVENT, TOPIC, GpuReport, NodeReport, report_key
@@ -36,7 +36,6 @@ from rverify.topology.model import Topology
 _PERIOD, _LONGEST_PERIOD, _FILE_PERIOD = 5.0, 60.0, 0.5
 _IDLE_FOR_EACH_BUSY_SECOND = 10
 _REPORTS_A_SECOND = 50  # of use, from all ranks together
-_VERSION = 1
 
 
 class ParentBroker(NamedTuple):
@@ -48,7 +47,7 @@ def start_watching(handle: Any, view: Topology, parent: ParentBroker | None, per
     """The first report is stored before this returns, so that the scheduler never starts without it."""
     own = _answers_path(handle)
     if parent and os.path.exists(notes.note_path(*parent, "json")):
-        if not os.path.exists(parents := notes.note_path(*parent, "gpus")):
+        if not os.path.exists(parents := answers_path(*parent)):
             return
         with contextlib.suppress(FileNotFoundError):
             os.unlink(own)
@@ -58,6 +57,7 @@ def start_watching(handle: Any, view: Topology, parent: ParentBroker | None, per
     else:
         answers = ask_drivers()
         if not _are_of(view, answers):
+            _report_as_dumped(handle, view)
             return
         watcher = Watcher(handle, view, period or _PERIOD)
         watcher.check(answers)
@@ -140,7 +140,7 @@ class Watcher:
         self._last = {vendor: _without_use(answer) for vendor, answer in self._last.items()}
         self._last.update((answer.vendor, self._with_vanished(answer)) for answer in whole if not answer.failure)
         current = list(self._last.values())
-        write_atomic(self._path, json.dumps({"version": _VERSION, "answers": current}), 0o644)
+        write_answers(self._path, current)
         return current
 
     def _with_vanished(self, answer: Answer) -> Answer:
@@ -162,9 +162,7 @@ class Watcher:
         if changed == self._file_time:
             return None
         self._file_time = changed
-        with open(self._path, encoding="utf-8") as file:
-            data = json.load(file)
-        answers = [Answer.from_list(each) for each in data["answers"]] if data["version"] == _VERSION else []
+        answers = read_answers(self._path)
         # Before this instance started, another job had its GPUs.
         return answers if changed > self._started else list(map(_without_use, answers))
 
@@ -195,7 +193,17 @@ class Watcher:
 
 
 def _answers_path(handle: Any) -> str:
-    return notes.note_path(handle.attr_get("local-uri"), handle.get_rank(), "gpus")
+    return answers_path(handle.attr_get("local-uri"), handle.get_rank())
+
+
+def _report_as_dumped(handle: Any, view: Topology) -> None:
+    """With no driver to ask, a GPU that was lost or unhealthy in the node's file stays out."""
+    rank = handle.get_rank()
+    note = notes.read_note(handle.attr_get("local-uri"), rank)
+    unsound = [gpu for gpu in (note.node or view).gpus if gpu.finding and gpu.id in view.gpu_ids]
+    if unsound:
+        report = NodeReport(rank, [GpuReport(note.id_in_r(gpu.id), gpu.finding) for gpu in unsound])
+        stored.put(handle, {report_key(rank): to_json(report)})
 
 
 def _are_of(view: Topology, answers: Sequence[Answer]) -> bool:

@@ -121,10 +121,11 @@ class Startup:
             return
         with self._surviving("the health of this rank's GPUs is not watched"):
             self._watch_gpus(view)
-        stored.publish_topology(context.handle, self._rank, note.as_r_counts(view))
         if r and not is_discovered and settings.verify != "off" and not self._is_fake:
             settings = settings._replace(verify="warn") if self._had_fault else settings
-            verify_rank(context, settings, r, view, origin if self._is_nested else None)
+            with self._surviving("this rank was not verified"):
+                verify_rank(context, settings, r, view, origin if self._is_nested else None)
+        stored.publish_topology(context.handle, self._rank, note.as_r_counts(view))
 
     def _watch_gpus(self, view: Topology) -> None:
         if view.gpus and not self._is_fake and self._health_period != 0:

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE
+from rverify.plugins.fluxcore.answers import answers_path, read_answers
 from rverify.plugins.fluxcore.client.service import Bridge
 from rverify.plugins.fluxcore.notes import TASK_VARIABLE, read_note
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet
+from rverify.topology.drivers.readings import with_health, without_health
 from rverify.topology.model import Topology
 from rverify.topology.reader import parse_topology
 from rverify.verify.findings import Report
@@ -21,8 +23,10 @@ def check_flux_job(env: Mapping[str, str], topology: Topology | None = None) -> 
     levels = Bridge(env=env).call("chain", env.get("FLUX_JOB_ID"))[::-1]
     notes = [read_note(level["uri"], level["rank"]) for level in levels]
     views = [parse_topology(level["xml"], f"the topology of {level['uri']}") for level in levels]
+    # Only the innermost job answers for its GPUs' health: the jobs around it may hold others too.
+    views = [*map(without_health, views[:-1]), _with_present_health(views[-1], levels[-1])]
     node = topology or notes[0].node or views[0]
-    layers = _slurm_layers(notes[0].slurm, env, node, views[0], levels[0]["rank"])
+    layers = _slurm_layers(notes[0].slurm, env, without_health(node), views[0], levels[0]["rank"])
     accessible = IdSet.coerce(env[ACCESSIBLE_VARIABLE]) if ACCESSIBLE_VARIABLE in env else None
     for depth, (level, view) in enumerate(zip(levels, views)):
         inner = depth + 1 < len(levels) and not notes[depth + 1].divided
@@ -38,6 +42,13 @@ def check_flux_job(env: Mapping[str, str], topology: Topology | None = None) -> 
     per_task = affinity not in (None, "on") or TASK_VARIABLE in env
     process = Process(env, accessible, per_task, _bound_cpus(notes[-1].simulated))
     return check_layers(node, layers, process if has_mask else None)
+
+
+def _with_present_health(view: Topology, level: Mapping[str, Any]) -> Topology:
+    try:
+        return with_health(view, read_answers(answers_path(level["uri"], level["rank"])))
+    except FileNotFoundError:
+        return view
 
 
 def _bound_cpus(simulated: bool) -> IdSet | None:
