@@ -11,6 +11,7 @@ import os
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rverify.base.files import write_atomic
@@ -20,6 +21,7 @@ from rverify.placement.model.node import GpuCondition, Measured
 from rverify.topology.drivers import asking, processes, readings
 from rverify.topology.drivers.answer import Answer, Use
 from rverify.topology.drivers.lineup import has_a_card_in_common
+from rverify.topology.drivers.states import FAULT_CODES, LOST
 from rverify.topology.drivers.usage import tenants
 from rverify.topology.live import XML_VARIABLE
 from rverify.topology.model import HIDDEN, Gpu, Topology
@@ -42,7 +44,7 @@ class Health:
 
         No driver is asked about a `topology` that cannot be told to be this machine's.
         """
-        if topology and not any(gpu.uuid or gpu.from_driver for gpu in topology.gpus):
+        if topology and not readings.can_be_recognized(topology):
             asking.withdraw()
         elif time.monotonic() >= self._good_until:
             self._answers = asking.ask_drivers()
@@ -72,7 +74,15 @@ class Health:
     def current(self, topology: Topology) -> Topology:
         """With the present health and link state, for binding. It is not to be remembered."""
         answers = self._about(topology)
-        return readings.with_live_ports(readings.with_health(topology, answers)) if answers else topology
+        if answers:
+            topology = readings.with_live_ports(readings.with_health(topology, answers))
+        # A lost card often hangs its driver too, and the indexes of the others stay unsure meanwhile.
+        silent = {answer.vendor for answer in self._answers if answer.failure}
+        last = self.last_conditions(topology) if silent else {}
+        lost = (id_ for id_, each in last.items() if (each.problem or "").startswith(FAULT_CODES[LOST]))
+        unsure = silent & {topology.gpu(id_).vendor for id_ in lost}
+        gpus = (replace(gpu, uuid_only=True) if gpu.vendor in unsure else gpu for gpu in topology.gpus)
+        return replace(topology, gpus=tuple(gpus)) if unsure else topology
 
     def last_conditions(self, topology: Topology) -> dict[int, GpuCondition]:
         try:
@@ -95,7 +105,7 @@ class Health:
                 conditions[gpu.id] = condition_of(gpu.finding, measured, tenants(use, _jobs_of), booked.get(gpu.id, {}))
             elif gpu.id in last and (answers or self.failures):
                 conditions[gpu.id] = GpuCondition(last[gpu.id].problem)
-            elif gpu.finding:  # as the file has it
+            elif gpu.finding and not (self.failures and self._file.exists()):  # the file's word, if none is newer
                 conditions[gpu.id] = GpuCondition(gpu.finding)
         return conditions
 

@@ -187,3 +187,10 @@ def test_a_card_of_a_virtual_machine_is_not_counted(hardware):
     hardware.on_bus(0, "0x10de", "vfio-pci")
     hardware.nvidia_kernel_has(1)
     assert (shown("pci"), mask(0)) == ([pci(1)], "0")
+
+
+def test_place_puts_no_job_on_a_gpu_that_the_dump_has_as_lost(hardware, tmp_path):
+    hardware.nvidia(2, gpu0={"error": GPU_IS_LOST})
+    dump, jobs = write(tmp_path / "dump.xml", rverify("dump").stdout), write(tmp_path / "jobs.yaml", [{"gpus": 1}])
+    placed = reported("place", jobs, "--topology", dump)
+    assert (placed["jobs"][0]["nodes"][0]["gpus"], placed["warnings"][0][:8]) == ([1], "gpu-lost")

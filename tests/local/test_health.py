@@ -8,6 +8,8 @@ import pytest
 from driver_support import GPU_IS_LOST, G, Instance, NvidiaCard, uuid
 from support import RVERIFY, reported, rverify, wait_until, write, xml
 
+from rverify import Card, Machine, synthesize
+
 MASK = ("--", "printenv", "CUDA_VISIBLE_DEVICES")
 LOST = {"error": GPU_IS_LOST}
 
@@ -66,6 +68,24 @@ def test_a_failing_driver_leaves_each_gpu_as_it_was_last_found(hardware):
     hardware.nvml_says("hang")
     done = rverify("run", *MASK, env={"RVERIFY_DRIVER_TIMEOUT": "1"}, timeout=30)
     assert (done.stdout, done.stderr.count("did not answer")) == ("1\n", 1)
+
+
+def test_while_the_driver_hangs_beside_a_lost_card_masks_still_name_uuids(hardware):
+    hardware.nvidia(2)
+    assert mask() == "0"
+    hardware.nvidia(2, gpu0=LOST)
+    assert mask() == uuid(1)
+    hardware.nvml_says("crash")
+    assert mask() == uuid(1)
+
+
+def test_a_failing_driver_does_not_bring_back_a_finding_that_was_cleared(hardware):
+    hardware.nvidia(2, gpu0={"ecc": 1})
+    assert mask() == "1"
+    hardware.nvidia(2)
+    assert mask() == "0"
+    hardware.nvml_says("crash")
+    assert mask() == "0"
 
 
 def test_a_waiter_does_not_follow_a_job_onto_the_gpu_that_failed_under_it(hardware):
@@ -150,3 +170,13 @@ def test_a_port_that_goes_down_is_no_longer_exported(hardware):
         hardware.write("sys/class/infiniband/mlx5_0/ports/1/state", state)
         done = rverify("run", "--max-hca-per-gpu", "closest", "--", "env")
         assert ("UCX_NET_DEVICES" in done.stdout, "nic-down" in done.stderr) == (is_exported, not is_exported)
+
+
+def test_the_next_nearest_port_stands_in_for_one_that_goes_down(hardware):
+    hardware.nvidia(2)
+    cards = [Card(n, "nvidia", bare=True, nic=f"mlx5_{n}") for n in range(2)]
+    write(hardware.folder / "hwloc.xml", synthesize(Machine(2, 1, cards=cards, shared_memory=True)))
+    for state, port in (("4: ACTIVE", "mlx5_0:1"), ("1: DOWN", "mlx5_1:1"), ("4: ACTIVE", "mlx5_0:1")):
+        hardware.write("sys/class/infiniband/mlx5_0/ports/1/state", state)
+        done = rverify("run", "--max-hca-per-gpu", "closest", "--pin", 0, "--", "printenv", "UCX_NET_DEVICES")
+        assert done.stdout.strip() == port

@@ -125,7 +125,7 @@ def _offered(state: State, need: Need, seats: Seats) -> Remaining:
     left = {index: 1 for index in named if gpus[index].enabled and need.gpu_mask >> gpus[index].gpu.id & 1}
     if len(left) >= need.fewest_gpus:
         return left
-    among = "" if need.gpu_mask == ANY else f" among {named_ids('GPU', IdSet.from_mask(need.gpu_mask))}"
+    among = "" if need.gpu_mask in (ANY, 0) else f" among {named_ids('GPU', IdSet.from_mask(need.gpu_mask))}"
     return Obstacle("too-few-gpus", lambda: f"offers {plural(len(left), name or 'GPU')}{among}")
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from rverify.binding.environment import Environment, job_environment
+from rverify.binding.nics import NicChooser
 from rverify.placement.allocate.kinds import Kind
 from rverify.placement.model.request import Grant, Request
 from rverify.topology.model import Topology
@@ -21,8 +22,15 @@ def grant_environment(
     return job_environment(
         topology,
         grant.gpus,
-        grant.nics if nics_are_exported(kind, request) else (),
+        _nics_now(topology, kind, request, grant) if nics_are_exported(kind, request) else (),
         accessible=accessible,
         shares={share.id: share for share in grant.shares if share.sessions},
         selectors={share.id: share.variable for share in grant.shares if share.variable},
     )
+
+
+def _nics_now(topology: Topology, kind: Kind, request: Request, grant: Grant) -> Sequence[str]:
+    """The allocator chose among the ports that were up when the node was discovered."""
+    if topology.nics == kind.topology.nics:
+        return grant.nics
+    return NicChooser(topology, kind.settings.nics).choose(grant.gpus, request.max_hca or kind.policy.max_hca_per_gpu)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rverify.base.text import plural
 from rverify.placement.allocate.unmatched import unmatched_rules
 from rverify.placement.model.job import Job
-from rverify.placement.model.node import Node, nodes_of
+from rverify.placement.model.node import GpuCondition, Node, nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Grant, Reason, Request
 from rverify.placement.report.explain import Explainer
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Jobs are in submission order. `warnings` name the policy's rules that match nothing."""
+    """Jobs are in submission order. `warnings` name the policy's rules that match nothing, and unsound GPUs."""
 
     jobs: list[Outcome]
     summary: dict[str, Any]
@@ -88,7 +88,8 @@ def simulate(
 ) -> Run:
     """`runs` is how many such results the caller will keep, all of which count towards the limits on size."""
     check_cluster_size(nodes, runs)
-    engine = Engine(Snapshot(nodes, policy, endless=True))
+    unsound = _unsound(nodes)
+    engine = Engine(Snapshot(nodes, policy, conditions=unsound, endless=True))
     why_never = cache(engine.why_never)
     check_list_size((entry for entry in jobs if not why_never(entry.job.request)), nodes, runs)
     run = _Player(engine, jobs, why_never)
@@ -97,9 +98,21 @@ def simulate(
     outcomes = [run.outcome(job, explainer) for job in run.jobs.values()]
     summary = {"placed": 0, "pending": 0, "denied": 0, **Counter(job.state for job in outcomes)}
     warnings = [str(rule) for rule in unmatched_rules(engine.roster, engine.policy)]
+    findings = dict.fromkeys(each.problem for on_node in unsound.values() for each in on_node.values())
+    warnings += [f"{finding}. No job is placed on it" for finding in findings]
     played = list(run.jobs.values())
     timeline = timeline_of(engine, played, run.queued_at)
     return Run(Placement(outcomes, {**summary, **summarize(engine, played, timeline)}, warnings), timeline)
+
+
+def _unsound(nodes: Sequence[Node]) -> dict[int, dict[int, GpuCondition]]:
+    """By rank, the GPUs that were lost or unhealthy when the node was dumped."""
+    topologies = {id(node.topology): node.topology for node in nodes}
+    found = {
+        key: {gpu.id: GpuCondition(gpu.finding) for gpu in topology.gpus if gpu.finding}
+        for key, topology in topologies.items()
+    }
+    return {node.rank: found[id(node.topology)] for node in nodes if found[id(node.topology)]}
 
 
 class _Player:
