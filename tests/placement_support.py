@@ -10,6 +10,7 @@ from support import node
 
 from rverify import IdSet
 from rverify.placement.model.node import Node
+from rverify.placement.model.policy import MODES
 from rverify.placement.model.request import Request
 
 GIB = 1 << 30
@@ -53,7 +54,7 @@ def random_cluster(rng, count=None):
         for each in nodes
     ]
     types = {name: sometimes(rng, max_per_node=2, max_sessions=2, gpus=[0, 2, 3], gpu_preference=[3]) for name in TYPES}
-    return nodes, {"mode": rng.choice(["load", "priority", "pack"]), "nodes": rules, "job_types": types}
+    return nodes, {"mode": rng.choice(MODES), "nodes": rules, "job_types": types}
 
 
 def random_request(rng):

@@ -23,15 +23,15 @@ class Catalogue:
     def __init__(self, empties: Iterable[State], policy: Policy) -> None:
         self.policy = policy
         self.empties = {empty: empty.kind.members for empty in empties}
-        self._nodes_of_layout: dict[Layout, int] = defaultdict(int)
+        self.nodes_of_layout: dict[Layout, int] = defaultdict(int)
         for empty, nodes in self.empties.items():
-            self._nodes_of_layout[empty.kind.layout] |= nodes
+            self.nodes_of_layout[empty.kind.layout] |= nodes
         self._usable: dict[object, int] = {}
         self._preferences: dict[tuple[int, ...], Column] = {}
 
     @cached_property
     def grid(self) -> Grid:
-        layouts = self._nodes_of_layout
+        layouts = self.nodes_of_layout
         return Grid(sum(layouts.values()).bit_length(), max((len(layout.gpus) for layout in layouts), default=0))
 
     @cached_property
@@ -80,8 +80,8 @@ class Catalogue:
             if len(self._usable) >= _MOST_REMEMBERED:
                 self._usable.clear()
             gpus = 0
-            for layout, nodes in self._nodes_of_layout.items():
-                seats = usable_gpus(self._example_of_layout[layout], need)
+            for layout, nodes in self.nodes_of_layout.items():
+                seats = usable_gpus(self.example_of_layout[layout], need)
                 for index in () if isinstance(seats, Obstacle) else seats:
                     gpus |= self.grid.at(index, nodes)
             self._usable[key] = gpus
@@ -94,7 +94,7 @@ class Catalogue:
         return self._preferences[order]
 
     @cached_property
-    def _example_of_layout(self) -> dict[Layout, State]:
+    def example_of_layout(self) -> dict[Layout, State]:
         return {empty.kind.layout: empty for empty in self.empties}
 
     @cached_property
@@ -106,7 +106,7 @@ class Catalogue:
 
     def _gpus_by(self, value_of: Callable[[GpuUnderPolicy], int]) -> dict[int, int]:
         gpus: dict[int, int] = defaultdict(int)
-        for layout, nodes in self._nodes_of_layout.items():
+        for layout, nodes in self.nodes_of_layout.items():
             for index, each in enumerate(layout.gpus):
                 gpus[value_of(each)] |= self.grid.at(index, nodes)
         return gpus

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rverify.placement.allocate.constraints import Obstacle, admit, sessions_left
+from rverify.placement.allocate.constraints import Obstacle, Seats, admit, sessions_left
 from rverify.placement.allocate.cores import LOCAL, cores_near, locality, spare_cores
 from rverify.placement.allocate.gpus import Candidates, GpuKey, GpuKeys, candidates, mode_keys, tightest
 from rverify.placement.allocate.masks import bit_count
@@ -39,7 +39,8 @@ def best_fit(state: State, need: Need) -> Fit | None:
     if fit is False:  # type: ignore[comparison-overlap]
         if len(state.fits) >= _MOST_REMEMBERED:
             state.fits.clear()
-        fit = state.fits[need] = fit_by(state, need)
+        seats = admit(state, need)
+        fit = state.fits[need] = None if isinstance(seats, Obstacle) else fit_by(state, need, seats)
     return fit
 
 
@@ -64,11 +65,8 @@ def largest(most: int, holds: Callable[[int], object]) -> int:
     return low
 
 
-def fit_by(state: State, need: Need, keys: GpuKeys | None = None) -> Fit | None:
-    """`keys` rank the GPUs that have room, in place of the mode."""
-    seats = admit(state, need)
-    if isinstance(seats, Obstacle):
-        return None
+def fit_by(state: State, need: Need, seats: Seats, keys: GpuKeys | None = None) -> Fit:
+    """`seats` are what `admit` gave, and `keys` rank them in place of the mode."""
     kind, free = state.kind, state.free & need.core_mask
     takes_all_gpus = need.exclusive and not need.sessions
     if not need.gpus and not takes_all_gpus:

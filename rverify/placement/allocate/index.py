@@ -21,7 +21,7 @@ from rverify.placement.model.request import ANY, Need
 from rverify.rspec.idset import IdSet
 
 _FEW_STATES = 16
-_MOST_MISSES = 8  # states that promise local cores for several GPUs and do not have them, before one is taken anyway
+MOST_MISSES = 8  # states that promise local cores for several GPUs and do not have them, before one is taken anyway
 
 Follower = Callable[[int, Optional[State], State], None]
 """Is told of nodes, the state that they left, and the one that they are in."""
@@ -73,21 +73,21 @@ class NodeIndex:
             alike[old, self.states[rank]] |= 1 << rank
         moves = [Move(nodes, old, new) for (old, new), nodes in alike.items()]
         self._left, self._leaders = {}, None
-        self._figures.follow(moves)
+        self.figures.follow(moves)
         for follower in self._followers:
             for move in moves:
                 follower(*move)
 
     def fitting(self, need: Need, among: int = ANY) -> int:
-        few = self._few_states(need, among)
+        few = self.few_states(need, among)
         if few is None:
-            return self._search(need, among).nodes
+            return self.search(need, among).nodes
         return sum([nodes for state, nodes in few if most_slots(state, need, 1)])
 
     def by_room(self, need: Need, wanted: int, among: int) -> dict[int, int]:
         """The nodes by how many times, up to `wanted`, the need fits on them. Those without room are left out."""
         rooms: dict[int, int] = defaultdict(int)
-        few = self._few_states(need, among)
+        few = self.few_states(need, among)
         for state, nodes in few or ():
             if room := most_slots(state, need, wanted):
                 rooms[room] |= nodes
@@ -101,14 +101,14 @@ class NodeIndex:
 
     def most_room(self, need: Need, wanted: int, among: int) -> int:
         """The most times, up to `wanted`, that the need fits on any one of these nodes."""
-        few = self._few_states(need, among)
+        few = self.few_states(need, among)
         if few is None:
-            return largest(wanted, lambda times: self._search(need.times(times), among).nodes)
+            return largest(wanted, lambda times: self.search(need.times(times), among).nodes)
         return max([most_slots(state, need, wanted) for state, _ in few], default=0)
 
     def best_first(self, need: Need, among: int) -> Iterator[tuple[int, Fit]]:
         """By score, and then by rank. No node may change meanwhile."""
-        few = self._few_states(need, among)
+        few = self.few_states(need, among)
         if few is not None:
             yield from self._fitted(need, few)
             return
@@ -118,14 +118,14 @@ class NodeIndex:
         yield from self._searched(need, among)
 
     @cached_property
-    def _figures(self) -> Figures:
+    def figures(self) -> Figures:
         return Figures(self._catalogue.grid, self.members)
 
-    def _search(self, need: Need, among: int) -> Search:
+    def search(self, need: Need, among: int) -> Search:
         self.catch_up()
-        return Search(self._catalogue, self._figures, need, among)
+        return Search(self._catalogue, self.figures, need, among)
 
-    def _few_states(self, need: Need, among: int) -> list[tuple[State, int]] | None:
+    def few_states(self, need: Need, among: int) -> list[tuple[State, int]] | None:
         """The states of these nodes, if they are to be fitted one by one. Columns know nothing of particular cores."""
         if len(self.members) <= _FEW_STATES or need.core_mask != ANY:
             return [(state, nodes) for state, members in self.members.items() if (nodes := members & among)]
@@ -142,7 +142,7 @@ class NodeIndex:
             scored = [each for each in scored if each[0] != best]
 
     def _searched(self, need: Need, among: int) -> Iterator[tuple[int, Fit]]:
-        search, misses, is_first = self._search(need, among), 0, True
+        search, misses, is_first = self.search(need, among), 0, True
         for left, gpus in search.by_gpus():
             for locality, hopeful in search.by_locality(left, gpus):
                 hopeful &= left
@@ -152,7 +152,7 @@ class NodeIndex:
                     while equals:
                         rank = first_bit(equals)
                         fit = self._fit_on(rank, need)
-                        if fit.score.locality > locality and misses < _MOST_MISSES:
+                        if fit.score.locality > locality and misses < MOST_MISSES:
                             misses += 1
                             equals &= ~self.members[self.states[rank]]
                             continue
@@ -165,7 +165,7 @@ class NodeIndex:
     def _still_leading(self, need: Need, among: int) -> tuple[int, Fit] | None:
         """What a search would find first: a leader that has not changed, or a node that has."""
         leaders, changed = self._leaders, self._left
-        if not leaders or leaders.need != need or len(changed) >= _MOST_MISSES or leaders.among != among:
+        if not leaders or leaders.need != need or len(changed) >= MOST_MISSES or leaders.among != among:
             return None
         first = next((rank for rank in bits(leaders.nodes) if rank not in changed), None)
         if first is None or self._fit_on(first, need).score != leaders.score:

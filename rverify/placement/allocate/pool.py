@@ -14,12 +14,15 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple, Optional
 
 from rverify.placement.allocate.catalogue import Catalogue
+from rverify.placement.allocate.dense.packer import Packer
 from rverify.placement.allocate.fit import Fit, best_fit, most_slots
+from rverify.placement.allocate.gpus import mode_of
 from rverify.placement.allocate.groups import Groups
 from rverify.placement.allocate.index import NodeIndex
 from rverify.placement.allocate.kinds import Kind, kinds_of
 from rverify.placement.allocate.masks import bit_count
 from rverify.placement.allocate.states import Outside, State
+from rverify.placement.model.mix import Learned
 from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import ANY, Grant, Need, Request
@@ -45,7 +48,11 @@ class Pool:
     """The nodes of a cluster, and what is in use on them."""
 
     def __init__(
-        self, roster: Roster, policy: Policy | None = None, properties: Mapping[str, IdSet] | None = None
+        self,
+        roster: Roster,
+        policy: Policy | None = None,
+        properties: Mapping[str, IdSet] | None = None,
+        learned: Learned | None = None,
     ) -> None:
         self.roster, self.policy, self.properties = roster, policy or Policy(), properties or {}
         self.everyone = self.open = IdSet(roster.nodes).mask  # `open` leaves out what is down or drained
@@ -59,6 +66,8 @@ class Pool:
         self._constraints: dict[str, int] = {}
         # Nodes return to the states that they were in, and what was worked out for those lasts as long as they do.
         self._changed = lru_cache(_RECENT_CHANGES)(State.changed)
+        is_dense = "dense" in (self.policy.mode, *(each.mode for each in self.policy.job_types.values()))
+        self._packer = Packer(self.catalogue, self.index, self.allowed, learned or Learned()) if is_dense else None
 
     @classmethod
     def of(
@@ -72,6 +81,7 @@ class Pool:
         grants = self.choose(request)
         if grants:
             self.take(grants)
+            self.learn(request, grants)
         return grants
 
     def choose(self, request: Request, places: Sequence[int] = (ANY,), veto: Veto | None = None) -> list[Grant] | None:
@@ -109,6 +119,14 @@ class Pool:
     def free(self, grants: Iterable[Grant]) -> None:
         """Return what `allocate` gave."""
         self._change(grants, -1)
+
+    def learn(self, request: Request, grants: Iterable[Grant]) -> None:
+        """Tell mode dense of a job that has started."""
+        if self._packer:
+            self._packer.learn(request, grants)
+
+    def learned(self) -> Learned | None:
+        return self._packer.learned() if self._packer else None
 
     def state(self, rank: int) -> State:
         return self.index.states[rank]
@@ -190,6 +208,8 @@ class Pool:
         return left
 
     def _best_first(self, need: Need, nodes: int) -> Iterator[tuple[int, Fit]]:
+        if self._packer and mode_of(self.policy, need) == "dense":
+            return self._packer.best_first(need, nodes)
         return self.index.best_first(need, nodes)
 
     def _with_a_slot_less(self, choice: _Choice) -> _Choice:

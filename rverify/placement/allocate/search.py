@@ -34,6 +34,15 @@ class Search:
             yield equals, gpus
             nodes ^= equals
 
+    def by_foreign_use(self) -> Iterator[tuple[int, int]]:
+        """First the nodes that need give no GPU that something else uses, each with the GPUs that they may give."""
+        need, nodes, gpus = self._need, self.nodes, self._gpus
+        in_use = 0 if need.sessions else self._column(figures.gpu_in_foreign_use).at_least(1, gpus)
+        if clear := in_use and self._grid.total(gpus ^ in_use).at_least(need.gpus, nodes):
+            yield clear, gpus ^ in_use
+        if nodes != clear:
+            yield nodes ^ clear, gpus
+
     def by_locality(self, nodes: int, gpus: int) -> Iterator[tuple[int, int]]:
         """Each locality with the nodes that may reach it. With several GPUs, only a fit tells whether one does."""
         need, grid = self._need, self._grid

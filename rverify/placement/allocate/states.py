@@ -40,6 +40,7 @@ class State:
         "kind",
         "memory",
         "outside",
+        "room",
         "sessions",
         "slots",
         "whole",
@@ -62,6 +63,7 @@ class State:
         self.fits: dict[Need, Any] = {}
         self.slots: dict[tuple[Need, int], int] = {}
         self.figures: tuple[object, list[int]] = (None, [])  # what read them, and its row of numbers
+        self.room: Any = None  # as mode dense sees it
         self._interned: WeakValueDictionary[object, State]
 
     @classmethod

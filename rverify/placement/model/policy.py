@@ -22,7 +22,7 @@ from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu
 
-MODES = ("load", "priority", "pack")
+MODES = ("load", "priority", "pack", "dense")
 ORDERS = ("priority", "backlog", "latest-stage", "fair")
 SCHEDULING = ("automatic", "semi-automatic", "manual")
 

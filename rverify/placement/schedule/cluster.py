@@ -27,7 +27,7 @@ class Cluster:
         self.configured_policy, self.controls = snapshot.policy, snapshot.controls
         self.overlay = overlay_of(self.controls.settings, self.roster)
         self.policy = snapshot.policy.overlaid(self.overlay)
-        self.pool = Pool(self.roster, self.policy, snapshot.properties)
+        self.pool = Pool(self.roster, self.policy, snapshot.properties, snapshot.learned)
         self.conditions = {rank: each for rank, each in snapshot.conditions.items() if rank in self.roster.nodes}
         self.set_down(snapshot.down)
         self._limit_gpus([*self.conditions, *self._ranks_on(self.controls.drained_gpus)])

@@ -32,6 +32,8 @@ class Dispatcher:
                 self.enqueue(job)
             else:
                 self._occupy(job)
+                if snapshot.learned is None:
+                    self._pool.learn(job.request, job.grants)
 
     def enqueue(self, job: Job) -> None:
         """Add a waiting job, or put it where its new priority or controls say: in a lane, or aside."""
@@ -50,6 +52,7 @@ class Dispatcher:
     def run(self, job: Job) -> bool:
         """Book a job that has its grants. Returns whether waiting jobs have changed lanes to follow it."""
         self._occupy(job)
+        self._pool.learn(job.request, job.grants)
         followers = self.affinity.note_running(job)
         for follower in followers:
             self.enqueue(self.waiting[follower])

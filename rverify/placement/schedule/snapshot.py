@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rverify.placement.model.controls import Controls
 from rverify.placement.model.job import Job
+from rverify.placement.model.mix import Learned
 from rverify.placement.model.node import GpuCondition, Node
 from rverify.placement.model.policy import Policy
 from rverify.rspec.idset import IdSet
@@ -28,3 +29,4 @@ class Snapshot(NamedTuple):
     last_sequence: int = 0
     latest_submission: float = -inf
     reserved_for: Sequence[str] = ()  # the jobs that the last pass reserved for
+    learned: Learned | None = None  # by mode dense, which otherwise starts from the running jobs

@@ -57,6 +57,7 @@ class EngineView:
             self._last_sequence,
             dispatcher.queue.latest_submission,
             dispatcher.reserved_for,
+            learned=cluster.pool.learned(),
         )
 
     @property
