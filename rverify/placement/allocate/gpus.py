@@ -38,11 +38,19 @@ def preference_of(job_type: JobType, each: GpuUnderPolicy) -> int:
     return order.index(each.gpu.id) if each.gpu.id in order else len(order)
 
 
+def shunned(state: State, need: Need) -> int:
+    """A mask of the GPUs that something else uses, and of which the need would take all: one session of one, too."""
+    in_use, gpus = state.outside.in_foreign_use, state.kind.gpus
+    if not (in_use and need.sessions):
+        return in_use
+    return in_use & sum(need.fills(each.device_limit) << index for index, each in enumerate(gpus))
+
+
 def mode_keys(state: State, need: Need, seats: Seats, taken: int = 0) -> GpuKeys:
     """For the seat that comes after `taken` others of the same job on each GPU."""
     gpus, policy, sessions = state.kind.gpus, state.kind.policy, state.sessions
     job_type, mode = policy.job_type(need.type), mode_of(policy, need)
-    not_idle = 0 if need.sessions else state.outside.in_foreign_use
+    not_idle = shunned(state, need)
     keys: dict[int, GpuKey] = {}
     for index in seats:
         each, busy = gpus[index], not_idle >> index & 1

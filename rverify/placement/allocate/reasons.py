@@ -39,7 +39,8 @@ def why_never(pool: Pool, request: Request, within: int = ANY) -> Reason | None:
     if not nodes:
         return _wants(request, "constraint", f"0 of {plural(len(pool.roster.nodes), 'node')} meet its constraints")
     if capacity:
-        return _wants(request, "too-few-nodes", f"there is room for {capacity:,} even when all nodes are empty")
+        room = f"there is room for {capacity:,} even when all nodes are empty"
+        return _wants(request, "too-few-nodes", room + _about_mig(pool, request, nodes))
     found = ((_obstacle(empty, request.need), kind.members & nodes) for kind, empty in pool.empty_states.items())
     obstacle, members = max(((o, m) for o, m in found if o and m), key=lambda pair: _progress(pair[0]))
     return _wants(request, obstacle.code, f"even when empty, {_first_host(pool, members)} {obstacle.words()}")
@@ -105,6 +106,12 @@ def _obstacle(state: State, need: Need) -> Obstacle | None:
         ids = IdSet(state.kind.gpus[index].gpu.id for index in IdSet.from_mask(drained))
         return Obstacle("drained", lambda: f"has {named_ids('GPU', ids)} drained, and no room on the rest")
     return found
+
+
+def _about_mig(pool: Pool, request: Request, nodes: int) -> str:
+    gpus = (each.gpu for kind in pool.empty_states if kind.members & nodes for each in kind.gpus)
+    is_a_cause = request.spread and request.need.gpus and any(gpu.is_mig for gpu in gpus)
+    return "; a job that has a MIG instance gets no other GPU on that node" if is_a_cause else ""
 
 
 def _progress(obstacle: Obstacle) -> int:

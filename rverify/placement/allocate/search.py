@@ -37,7 +37,7 @@ class Search:
     def by_foreign_use(self) -> Iterator[tuple[int, int]]:
         """First the nodes that need give no GPU that something else uses, each with the GPUs that they may give."""
         need, nodes, gpus = self._need, self.nodes, self._gpus
-        in_use = 0 if need.sessions else self._column(figures.gpu_in_foreign_use).at_least(1, gpus)
+        in_use = self._shunned(gpus)
         if clear := in_use and self._grid.total(gpus ^ in_use).at_least(need.gpus, nodes):
             yield clear, gpus ^ in_use
         if nodes != clear:
@@ -133,11 +133,17 @@ class Search:
             found = count.greatest(found)
         return found, taken | left if is_shared else taken
 
+    def _shunned(self, gpus: int) -> int:
+        if self._need.sessions:
+            gpus &= sum(alike for limit, alike in self._catalogue.gpus_by_limit.items() if self._need.fills(limit))
+        return gpus and self._column(figures.gpu_in_foreign_use).at_least(1, gpus)
+
     def _best_by_mode(self, gpus: int) -> int:
         catalogue, mode = self._catalogue, mode_of(self._catalogue.policy, self._need)
         preferences = catalogue.preferences(self._job_type)
+        gpus = gpus ^ self._shunned(gpus) or gpus
         if not self._need.sessions:
-            return preferences.least(self._column(figures.gpu_in_foreign_use).least(gpus))
+            return preferences.least(gpus)
         loads = self._column(figures.gpu_load, catalogue.full_load)
         if mode == "priority":
             return loads.least(preferences.least(gpus))

@@ -59,6 +59,10 @@ class Need(NamedTuple):
         """What one slot takes of a GPU that has this limit. A whole GPU counts as one session."""
         return -(-self.fraction * limit // ALL_OF_A_GPU) if self.fraction else self.sessions or 1
 
+    def fills(self, limit: int) -> bool:
+        """Whether one slot leaves no room on a GPU that has this limit."""
+        return not self.sessions or self.sessions_of(limit) >= limit
+
     def describe(self) -> str:
         """`1 session on each of 2 GPUs with 6G, 8 cores`."""
         if self.fewest_gpus < self.gpus:

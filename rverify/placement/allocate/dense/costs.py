@@ -11,7 +11,7 @@ from rverify.placement.allocate.dense.room import amounts_asked, parts_free, roo
 from rverify.placement.allocate.dense.scarcity import Scarcity, Zone
 from rverify.placement.allocate.dense.stranding import Stranding, starved
 from rverify.placement.allocate.fit import Fit, fit_by
-from rverify.placement.allocate.gpus import preference_of
+from rverify.placement.allocate.gpus import preference_of, shunned
 from rverify.placement.allocate.masks import bit_count, first_bit
 from rverify.placement.allocate.states import State
 from rverify.placement.model.request import Need
@@ -104,7 +104,7 @@ class Costs:
             return {}
         kind, free = state.kind, state.free & need.core_mask
         job_type, guessed = kind.policy.job_type(need.type), self.guessed.zone(first_bit(kind.members), state)
-        foreign, cores = 0 if need.sessions else state.outside.in_foreign_use, need.cores if need.gpus == 1 else 0
+        foreign, cores = shunned(state, need), need.cores if need.gpus == 1 else 0
         return {
             index: GpuQuote(
                 foreign >> index & 1,
