@@ -24,6 +24,10 @@ _VENDOR_WORDS = {"advanced": "amd", "ati": "amd"}
 _BACKEND_VENDORS = {"nvml": "nvidia", "cuda": "nvidia", "rsmi": "amd", "ze": "intel"}
 _VGA, _ACCELERATOR = "0300", "1200"
 _ATI_SERVER_VGA = frozenset({"4752", "5159", "515e"})  # Rage XL, Radeon 7000 and ES1000, soldered on as a console
+# The graphics of Ryzen processors, from Raven Ridge to Strix Point. Strix Halo is bought to compute, and is not here.
+_RYZEN_GRAPHICS = frozenset(
+    {"15dd", "15d8", "1636", "164c", "1638", "15e7", "1681", "1506", "164e", "13c0", "15bf", "15c8", "1900", "150e"}
+)
 _SLINGSHOT_IDS = frozenset({("17db", "0501"), ("1590", "0371")})
 _PCI_TYPE = re.compile(r"([0-9a-f]{4}) \[([0-9a-f]{4}):([0-9a-f]{4})\]")
 _RUNTIME_NAME = re.compile(r"(nvml|rsmi|ze|cuda)([0-9]+)|opencl([0-9]+)d([0-9]+)")
@@ -71,6 +75,10 @@ def card_of(device: Element) -> Element | None:
 
 def is_vga(card: Element) -> bool:
     return pci_id(card).class_ == _VGA
+
+
+def is_ryzen_graphics(card: Element | None) -> bool:
+    return pci_id(card).vendor == "1002" and pci_id(card).device in _RYZEN_GRAPHICS
 
 
 def render_node(card: Element | None, partition: int | None) -> str | None:

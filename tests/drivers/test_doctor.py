@@ -1,9 +1,12 @@
 import os
+import re
 import shutil
 
 import pytest
 from driver_support import GPU_IS_LOST, G, Instance, NvidiaCard, pci, uuid
 from support import codes, r_dict, reported, rverify, write
+
+from rverify import Card, Machine, synthesize
 
 
 def doctor(*flags, status=0, **options):
@@ -111,3 +114,11 @@ def test_flux_is_really_started(hardware, tmp_path):
     (tmp_path / "rc1.d").mkdir()
     write(tmp_path / "rc1.d/site.py", "import os\nassert 'RVERIFY_PYTHON' not in os.environ\n")
     assert "flux-plugins-fail" in codes(reported("doctor", env={"FLUX_MODPROBE_PATH_APPEND": str(tmp_path)}, status=1))
+
+
+@pytest.mark.parametrize(("vendors", "found"), [(("nvidia", "amd"), "1"), (("amd",), None)])
+def test_a_ryzens_graphics_beside_a_card_is_pointed_out(hardware, vendors, found):
+    machine = synthesize(Machine(1, 2, cards=[Card(0, vendor, bare=True) for vendor in vendors]))
+    write(hardware.folder / "hwloc.xml", re.sub(r"\[1002:[0-9a-f]{4}\]", "[1002:164e]", machine))
+    assert codes(doctor(), "warning").get("gpu-integrated") == found
+    assert ("--gpus 0`" in rverify("run", "--", "true").stderr) == bool(found)

@@ -194,3 +194,12 @@ def test_place_puts_no_job_on_a_gpu_that_the_dump_has_as_lost(hardware, tmp_path
     dump, jobs = write(tmp_path / "dump.xml", rverify("dump").stdout), write(tmp_path / "jobs.yaml", [{"gpus": 1}])
     placed = reported("place", jobs, "--topology", dump)
     assert (placed["jobs"][0]["nodes"][0]["gpus"], placed["warnings"][0][:8]) == ([1], "gpu-lost")
+
+
+def test_a_card_that_has_left_the_bus_is_lost_before_the_driver_notices(hardware):
+    hardware.nvidia(3)
+    hardware.nvml_says(NvidiaCard(0), NvidiaCard(1))
+    for card, config in enumerate((bytes(64), b"\xff" * 64, b"\xff" * 64)):
+        hardware.nvidia_kernel_has(card, opens=card < 2)
+        hardware.write(f"sys/bus/pci/devices/{pci(card)}/config", config)
+    assert shown("state") == ["ok", "lost", "lost"]

@@ -124,3 +124,12 @@ def test_intel_cards_stay_whole_in_composite_mode(hardware, monkeypatch, told_by
         monkeypatch.setenv("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")
     assert seen("partition", "memory") == [(None, 8 * G), (None, 6 * G)]
     assert job_environment(live_topology(), [1]).set["ZE_FLAT_DEVICE_HIERARCHY"] == "COMPOSITE"
+
+
+@pytest.mark.parametrize(("in_use", "held", "measured"), [(283, 0, 0), (2331, 2048, 2048), (900, 0, 900)])
+def test_what_amds_driver_holds_itself_is_not_use(hardware, in_use, held, measured):
+    hardware.hwloc_sees(1, "amd")
+    hardware.kfd_has((0, 0))
+    amd_card(hardware, 0, mem_info_vram_used=in_use << 20)
+    hardware.write("sys/class/kfd/kfd/proc/77/vram_1001", held << 20)
+    assert read_gpus(live_topology(), ask_drivers())[0].use.memory == measured << 20

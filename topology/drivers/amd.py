@@ -17,6 +17,7 @@ _KFD = "/sys/class/kfd/kfd"
 _NODES = f"{_KFD}/topology/nodes"
 _XGMI = 11
 _FRAME_BUFFERS = (1, 2)  # the heap types of a GPU's own memory
+_DRIVERS_OWN = 512 << 20  # an idle MI300X shows 283 MiB in use
 _RAS_BLOCKS = ("umc", "gfx", "sdma", "mmhub")  # memory and compute; an error on a link can be another card's
 
 
@@ -106,7 +107,7 @@ def _linked(node: _Node, nodes: Sequence[_Node]) -> list[_Node]:
 
 def _health(card: PciCard) -> tuple[str, str | None]:
     if kernel.is_off_the_bus(card):
-        return LOST, "it no longer answers on the bus"
+        return LOST, kernel.OFF_THE_BUS
     for block in () if kernel.is_asleep(card) else _RAS_BLOCKS:
         count = re.search(r"^ue: ([0-9]{1,19})", kernel.text(card.file(f"ras/{block}_err_count")) or "", re.MULTILINE)
         if count and int(count[1]):
@@ -126,8 +127,9 @@ def _use(folder: str, card: PciCard, is_partition: bool) -> Use | None:
     else:
         busy = 0 if kernel.is_asleep(card) else kernel.number(card.file("gpu_busy_percent"))
         use = Use(kernel.number(card.file("mem_info_vram_used")), busy, processes)
-    if use.memory is None and kernel.exists(f"{_KFD}/proc"):
-        use = use._replace(memory=sum(process.memory or 0 for process in processes))
+    of_processes = sum(process.memory or 0 for process in processes)
+    if kernel.exists(f"{_KFD}/proc") and (use.memory or 0) < of_processes + _DRIVERS_OWN:
+        use = use._replace(memory=of_processes)
     return None if use == Use() else use
 
 

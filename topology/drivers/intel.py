@@ -54,7 +54,7 @@ def _tiles(card: PciCard) -> Iterator[Device]:
 
 def _health(card: PciCard, drm: str) -> tuple[str, str | None]:
     if kernel.is_off_the_bus(card):
-        return LOST, "it no longer answers on the bus"
+        return LOST, kernel.OFF_THE_BUS
     if kernel.exists(card.file("survivability_mode")):
         return UNHEALTHY, "its firmware failed, so the driver runs it in survivability mode"
     for tile in kernel.names(f"{drm}/gt", "gt[0-9]+"):

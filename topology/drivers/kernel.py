@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rverify.base.text import natural_key
 
 ROOT_VARIABLE = "RVERIFY_SYSROOT"
+OFF_THE_BUS = "it no longer answers on the bus"
 _BUS = "/sys/bus/pci/devices"
 _GPU_CLASSES = ("0x03", "0x1200")  # display controllers and accelerators
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from rverify.topology import mig
 from rverify.topology.drivers import kernel
@@ -56,9 +56,12 @@ def ask() -> Answer | None:
     unbound = {card.pci for card in cards if card.driver is None}
     others = {*kernel.names(f"{_RECORDS}/gpus"), *unbound} - covered - {card.pci for card in unused}
     xids = dict(_logged_xids())
+    silent = {card.pci for card in cards if card.driver == "nvidia" and kernel.is_off_the_bus(card)}
+    listed = (_with_xid(device, xids.get((device.pci or "")[:-2])) for device in answer.listed)
+    unlisted = (device for pci in sorted(others, key=kernel.address_order) for device in _unlisted(pci))
     return answer._replace(
-        listed=tuple(_with_xid(device, xids.get((device.pci or "")[:-2])) for device in answer.listed),
-        unlisted=tuple(device for pci in sorted(others, key=kernel.address_order) for device in _unlisted(pci)),
+        listed=tuple(_lost_if_among(device, silent) for device in listed),
+        unlisted=tuple(_lost_if_among(device, silent) for device in unlisted),
         unused=(*answer.unused, *unused),
         bus=tuple(card.pci for card in cards),
     )
@@ -139,3 +142,10 @@ def _logged_xids() -> Iterator[tuple[str, int]]:
 
 def _with_xid(device: Device, xid: int | None) -> Device:
     return device._replace(state=UNHEALTHY, problem=xid_problem(xid)) if xid and device.state == OK else device
+
+
+def _lost_if_among(device: Device, silent: Container[str]) -> Device:
+    """The driver notices that a card has left the bus only when it next touches it."""
+    if device.pci is None or device.pci not in silent or device.state == LOST:
+        return device
+    return device._replace(state=LOST, problem=kernel.OFF_THE_BUS, use=None)
