@@ -1,11 +1,14 @@
 """Real Flux, over a stand-in driver that changes while it runs."""
 
 import json
+import socket
 
 import pytest
-from driver_support import GPU_IS_LOST, G, Instance, NvidiaCard, uuid
-from flux_support import Flux
-from support import RVERIFY, rverify, wait_until, write
+from driver_support import GPU_IS_LOST, G, Instance, NvidiaCard, pci, uuid
+from flux_support import Flux, child_of
+from support import RVERIFY, codes, r_dict, rverify, wait_until, write
+
+from rverify import Card, Machine, synthesize
 
 QUICKLY = "--conf=rverify.health-period=0.3"
 MASK = ("printenv", "CUDA_VISIBLE_DEVICES")
@@ -61,6 +64,69 @@ def test_a_gpu_that_is_lost_in_mid_run_is_out_at_every_depth_until_it_returns(ha
     wait_for_states(flux, "up", "up")
 
 
+def test_no_level_starts_a_job_on_a_lost_gpu_that_it_has_free(hardware, watched):
+    def lose(*cards):
+        hardware.nvml_says(*(NvidiaCard(card, **LOST if card in cards else {}) for card in range(6)))
+
+    write(hardware.folder / "hwloc.xml", synthesize(Machine(1, 12, cards=[Card(0, "nvidia", bare=True)] * 6)))
+    lose()
+    top = watched()
+    middle = child_of(top, "-n1", "-c8", "-g4")
+    inner = child_of(middle, "-n1", "-c4", "-g2")
+    running = inner.start("-n1", "-g1")
+    lose(1, 2, 4)
+    for level, lost, sound in ((inner, 1, None), (middle, 2, 3), (top, 4, 5)):
+        wait_until(lambda: f"gpu-lost: GPU {lost}" in json.dumps(gpus(level)))  # noqa: B023
+        if sound:
+            assert level.where(level.start("-n1", "-g1"))[0][1] == [sound]
+    waiting = [(level, level.submit("-n1", "-g1")) for level in (inner, middle, top)]
+    assert all(level.reason(job, "drained") for level, job in waiting)
+    lose()
+    assert [level.started(job)[0][1] for level, job in waiting] == [[1], [2], [4]]
+    assert inner.field(running, "state") == "RUN"
+
+
+def test_check_in_a_job_goes_by_the_present_health_of_its_own_gpus(hardware, watched, tmp_path):
+    hardware.nvidia(2)
+    flux = child_of(watched(), "-n1", "-c2", "-g2")
+    script = f"until [ -e {tmp_path}/go ]; do sleep 0.1; done; {RVERIFY} check --json"
+    jobs = [flux.flux("submit", "--wait-event=start", "-n1", "-g1", "sh", "-c", script) for _ in range(2)]
+    hardware.nvidia(2, gpu1={"ecc": 1})
+    wait_for_states(flux, "up", "draining")
+    (tmp_path / "go").touch()
+    reports = [json.loads(flux.run("flux", "job", "attach", job, check=False).stdout) for job in jobs]
+    assert [codes(report) for report in reports] == [{}, {"gpu-unhealthy": "1"}]
+
+
+def test_a_dump_replays_a_lost_gpu_without_the_driver(hardware, watched):
+    hardware.nvidia(2, gpu0=LOST)
+    flux = watched(env={"LD_LIBRARY_PATH": ""})
+    assert flux.flux("run", "-n1", "-g1", *MASK) == uuid(1)
+
+
+def test_after_a_restart_the_drain_names_the_card_that_is_gone(hardware, tmp_path):
+    hardware.nvidia(3)
+    r = write(tmp_path / "R", r_dict(("0", "0-1", "0-2"), hosts=socket.gethostname()))
+    (tmp_path / "kvs").mkdir()
+    start = ("flux", "start", "-o", f"-Sstatedir={tmp_path}/kvs", "-o", f"--conf=resource.path={r}", "--")
+    drains = (*start, "flux", "resource", "drain", "-no", "{reason}")
+    assert rverify(*drains).stdout == ""
+    hardware.without_the_first_of(3)
+    for _ in range(2):
+        assert f"{pci(0)} ({uuid(0)})" in rverify(*drains).stdout
+
+
+def test_the_next_nearest_port_stands_in_for_one_that_goes_down(hardware, watched):
+    hardware.nvidia(2)
+    cards = [Card(n, "nvidia", bare=True, nic=f"mlx5_{n}") for n in range(2)]
+    write(hardware.folder / "hwloc.xml", synthesize(Machine(2, 1, cards=cards, shared_memory=True)))
+    flux, job = watched(), ("run", "-n1", "-g1", "--gpu-max-hca=closest", "sh", "-c", "echo $UCX_NET_DEVICES")
+    for state, port in (("1: DOWN", "mlx5_1:1"), ("4: ACTIVE", "mlx5_0:1")):
+        hardware.write("sys/class/infiniband/mlx5_0/ports/1/state", state)
+        wait_until(lambda: flux.flux(*job) == port)  # noqa: B023
+    assert "nic-down: mlx5_0" in flux.flux("dmesg")
+
+
 def test_an_operators_drain_outlasts_a_recovery_and_health_outlasts_the_scheduler(hardware, watched):
     hardware.nvidia(3, gpu0={"ecc": 1})
     flux = watched()
@@ -87,6 +153,7 @@ def test_each_node_reports_for_itself(hardware, watched):
 def test_use_is_traced_to_jobs(hardware, watched, tmp_path):
     hardware.nvidia(2, gpu0={"used": 12 * G, "busy": 70})
     flux = watched(policy={"nodes": [{"gpus": [{"max_sessions": 4}]}]})
+    assert flux.flux("run", "-n1", "-g1", *MASK) == "1"
     script = f"echo $CUDA_VISIBLE_DEVICES $$ > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/job; exec sleep 300"
     job = flux.flux("submit", "-n1", "-g1", "--gpu-memory=6G", "sh", "-c", script).replace("ƒ", "f")
     wait_until((tmp_path / "job").exists)

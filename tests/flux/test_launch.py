@@ -53,6 +53,7 @@ def test_the_shell_plugin_sets_what_rverify_env_does(start, machine):
         (ids, GpuShare(0, 3, 4, 1 << 30, caps_threads=True), "inf", INHERITED),
         (ids[:1], GpuShare(0, 1, 18, None, caps_threads=False), "inf", {}),
     ):
+        gpus = [gpu for gpu in gpus if not topology.gpu(gpu).is_mig] or gpus[:1]
         held = tuple(share._replace(id=gpu, variable="VGPU" if gpu == 1 else None) for gpu in gpus if share)
         options = ["--env=-*", *(f"--env={name}={value}" for name, value in inherited.items())]
         said = run_on(flux, gpus, *options, f"-Srverify.max_hca={hca}", "/usr/bin/env", shares=held).stdout
@@ -61,6 +62,22 @@ def test_the_shell_plugin_sets_what_rverify_env_does(start, machine):
         shares, selectors = (dict.fromkeys(gpus, share), {1: "VGPU"}) if share else (None, None)
         wanted = job_environment(topology, gpus, nics, shares=shares, selectors=selectors)
         assert got == wanted.apply({"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **inherited})
+
+
+def test_on_a_mig_node_that_a_job_holds_whole_each_task_gets_what_cuda_can_use_together(start):
+    flux, ids = start("mig"), {gpu.uuid: gpu.id for gpu in node("mig").gpus}
+    for options, expected in (
+        ("-N1 -x", [[4, 7]]),
+        ("-N1 -x -n2 -o gpu-affinity=per-task", [[0], [4, 7]]),
+        ("-N1 -x -n2 -g1", [[4, 7]] * 2),
+        ("-n2 -g1 -o gpu-affinity=per-task", [[4], [7]]),
+    ):
+        assert [[ids[entry] for entry in mask.split(",")] for mask in masks(flux, *options.split())] == expected
+    assert json.loads(flux.flux("run", "-N1", "-x", RVERIFY, "check", "--json"))["findings"] == []
+    assert "MIG instance" in flux.run("flux", "run", "-n3", "-g1", "true", check=False).stderr
+    assert flux.flux("alloc", "-N1", "printenv", "CUDA_VISIBLE_DEVICES") == ",".join(ids)
+    flux.rverify("drain", "--gpus", "4,7")
+    assert [ids[mask] for mask in masks(flux, "-N1", "-x", "-n3")] == [0, 1, 2]
 
 
 def test_each_task_gets_the_gpu_next_to_its_cores(start):

@@ -137,7 +137,8 @@ def test_under_a_device_cgroup_only_what_opens_is_offered(hardware):
 
 def test_outsiders_memory_is_not_offered_and_an_idle_card_is_preferred(hardware):
     hardware.nvidia(2, gpu0={"used": 12 * G, "busy": 90, "processes": [(os.getpid(), 12 * G)]})
-    assert [mask("--exclusive"), mask("--gpu-memory", "6G"), mask("--gpu-memory", "3G", "--pin", 0)] == ["1", "1", "0"]
+    assert [mask(), mask("--exclusive"), mask("--gpu-memory", "3G", "--pin", 0)] == ["1", "1", "0"]
+    assert mask("--gpu-memory", "6G", "--max-sessions", 4) == "1"
     assert gpus("measured") == [{"memory": 12 * G, "utilization": 90}, {"memory": 0, "utilization": 0}]
     assert gpus("foreign_pids") == [[os.getpid()], []]
 

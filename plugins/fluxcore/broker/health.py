@@ -185,6 +185,9 @@ class Watcher:
             if before.finding != now.finding:
                 level = syslog.LOG_ERR if now.finding else syslog.LOG_NOTICE
                 self._handle.log(level, f"rverify: {now.finding or f'{now.describe()} is sound again'}")
+        for was, nic in zip(self._view.nics, view.nics) if self._period else ():
+            if was.up and not nic.up:
+                self._handle.log(syslog.LOG_WARNING, f"rverify: nic-down: {nic.name} is down, so no new job gets it")
 
     def _complain(self, text: str) -> None:
         if text and text != self._complaint:

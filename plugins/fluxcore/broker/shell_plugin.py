@@ -13,7 +13,7 @@ from typing import Any
 
 from rverify.base.files import write_atomic
 from rverify.binding import fabrics, runtimes
-from rverify.binding.nics import NicChooser
+from rverify.binding.nics import NicChooser, candidate_nics
 from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE
 from rverify.plugins.fluxcore.config import PYTHON_VARIABLE
 from rverify.plugins.fluxcore.folders import FOLDER_MARK, LOAD, SEARCH_PATHS
@@ -55,6 +55,7 @@ def _node_table(view: Topology, note: BrokerNote) -> dict[str, object]:
             "vendor": gpu.vendor,
             "index": gpu.index,
             "fixed_entry": fixed.get(gpu.id),
+            "only_alone": gpu.is_mig,
             "rings": [dict.fromkeys(ring, True) for ring in gpu.core_rings if ring != view.core_ids],
             "closest_nics": chooser.choose([gpu.id], "closest"),
             "ranked_nics": chooser.choose([gpu.id], len(view.nics) or 1),
@@ -65,6 +66,7 @@ def _node_table(view: Topology, note: BrokerNote) -> dict[str, object]:
         "rules": runtimes.node_rules(view).to_dict(),
         "gpus": gpus,
         "nics": {n.name: {"kind": fabrics.kind_of(n), "entry": fabrics.nic_entry(n)} for n in view.nics if n.up},
+        "down_on_the_fabric": {nic.name: True for nic in candidate_nics(view) if not nic.up},
         "cores": [{"id": core.id, "pus": list(core.pus), "branch": core.branch} for core in view.cores if gpus],
         "simulated": note.simulated,
         "constrained": note.constrained,

@@ -1,12 +1,6 @@
 -- An instance that is started with a scrubbed environment loads the plugins as its parent did.
 
-local field = require("rverify.values").field
-
-local function starts_an_instance(jobspec)
-    local command = field(jobspec, "tasks", 1, "command")
-    local line = type(command) == "table" and table.concat(command, " ") or tostring(command)
-    return field(jobspec, "attributes", "system", "batch") or line:find("flux[%s%-]+broker") or line:find("flux%s+start")
-end
+local starts_an_instance = require("rverify.values").starts_an_instance
 
 -- A job that still has one of our folders on a search path was given the paths that its user meant it to have.
 local function has_our_folder(loading)

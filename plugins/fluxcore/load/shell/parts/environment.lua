@@ -39,12 +39,21 @@ local function set_declared(env, vendor, gpus, accessible)
     end
 end
 
+-- The scheduler chose among the ports that were up when the broker started.
+local function have_gone_down(node, names)
+    for _, name in ipairs(names) do
+        if not node.down_on_the_fabric[name] then return false end
+    end
+    return #names > 0
+end
+
 -- The scheduler's choice; or, under another scheduler, what --gpu-max-hca asks for.
 local function chosen_nics(node, gpus, max_hca)
     local nics, seen = {}, {}
     local most = type(max_hca) == "number" and max_hca
     for _, gpu in ipairs(gpus) do
         local names = gpu.share.nics or (max_hca == "closest" and gpu.closest_nics or most and gpu.ranked_nics or {})
+        if have_gone_down(node, names) then names = gpu.closest_nics end
         for at = 1, math.min(#names, most or #names) do
             local nic = node.nics[names[at]]
             if nic and not seen[nic] then nics[#nics + 1], seen[nic] = nic, true end

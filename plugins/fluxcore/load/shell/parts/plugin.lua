@@ -55,6 +55,17 @@ local function export(target, gpus)
     end
 end
 
+-- A job that holds a node whole has all of its MIG instances, and CUDA uses one only alone. So a task gets the whole
+-- cards among its GPUs or, if there are none, the instances go round the tasks. A child instance divides them itself.
+local function usable_together(gpus, localid)
+    local cards, instances = {}, {}
+    for _, gpu in ipairs(gpus) do table.insert(gpu.only_alone and instances or cards, gpu) end
+    if #instances == 0 or values.starts_an_instance(shell.info.jobspec) then return gpus end
+    return #cards > 0 and cards or { instances[localid % #instances + 1] }
+end
+
+local function export_to_task(gpus) export(task, usable_together(gpus, task.info.localid)) end
+
 -- gpu-affinity=map:LIST names GPUs by id, and Flux has put this task's in its mask.
 local function mapped_gpus()
     local by_id, chosen = {}, {}
@@ -78,11 +89,16 @@ local function bind(info, rank, affinity)
     if affinity == "per-task" then
         local slots_share_gpus = held.is_shared and per_slot * rank.ntasks > #held.gpus
         local given = nearest(rank.ntasks, (held.has_spare_slot or slots_share_gpus) and per_slot or nil)
-        bind_task = function() export(task, given[task.info.localid + 1]) end
+        bind_task = function() export_to_task(given[task.info.localid + 1]) end
     elseif affinity:match("^map:") then
         bind_task = function() export(task, mapped_gpus()) end
     else
-        export(shell, held.has_spare_slot and nearest(1, per_slot * rank.ntasks)[1] or held.gpus)
+        local gpus = held.has_spare_slot and nearest(1, per_slot * rank.ntasks)[1] or held.gpus
+        if #usable_together(gpus, 0) < #gpus then
+            bind_task = function() export_to_task(gpus) end
+        else
+            export(shell, gpus)
+        end
     end
 end
 

@@ -32,4 +32,11 @@ function values.field(value, ...)
     return value
 end
 
+function values.starts_an_instance(jobspec)
+    local command = values.field(jobspec, "tasks", 1, "command")
+    local line = type(command) == "table" and table.concat(command, " ") or tostring(command)
+    local is_batch = values.field(jobspec, "attributes", "system", "batch")
+    return is_batch or line:find("flux[%s%-]+broker") or line:find("flux%s+start")
+end
+
 return values
