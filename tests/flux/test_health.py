@@ -109,11 +109,16 @@ def test_after_a_restart_the_drain_names_the_card_that_is_gone(hardware, tmp_pat
     r = write(tmp_path / "R", r_dict(("0", "0-1", "0-2"), hosts=socket.gethostname()))
     (tmp_path / "kvs").mkdir()
     start = ("flux", "start", "-o", f"-Sstatedir={tmp_path}/kvs", "-o", f"--conf=resource.path={r}", "--")
-    drains = (*start, "flux", "resource", "drain", "-no", "{reason}")
-    assert rverify(*drains).stdout == ""
+
+    def drains():
+        hwloc = hardware.folder / "hwloc.xml"
+        hwloc.write_text(hwloc.read_text().replace('"synthetic"', f'"{socket.gethostname()}"'))
+        return rverify(*start, "flux", "resource", "drain", "-no", "{reason}").stdout
+
+    assert drains() == ""
     hardware.without_the_first_of(3)
     for _ in range(2):
-        assert f"{pci(0)} ({uuid(0)})" in rverify(*drains).stdout
+        assert f"{pci(0)} ({uuid(0)})" in drains()
 
 
 def test_the_next_nearest_port_stands_in_for_one_that_goes_down(hardware, watched):
