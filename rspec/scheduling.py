@@ -42,6 +42,7 @@ class GpuShare(NamedTuple):
     nics: tuple[str, ...] = ()  # empty when the job may use all
     variable: str | None = None  # what the policy says selects it
     caps_threads: bool = False  # MPS holds the job to its part of the GPU's threads
+    slots: int = 1  # how many of the job's slots `sessions` and `memory` are the sum of
 
 
 class GpuRecord(NamedTuple):
@@ -99,6 +100,7 @@ class JobShare(NamedTuple):
 
 
 _LABELS = JobShare._fields[1:]
+_COUNTS = ("sessions", "max_sessions", "memory", "slots")
 _SOURCE = f"R.scheduling.{KEY}"
 
 
@@ -141,11 +143,12 @@ def _read_nodes(hosts: Mapping[str, list[Any]], nodelist: Iterable[str]) -> Iter
 
 def _gpu_entry(gpu: GpuShare, record: GpuRecord) -> dict[str, Any]:
     known = {name: value for name, value in zip(record._fields, record) if value is not None}
-    return {**_without_blanks({**gpu._asdict(), "nics": list(gpu.nics)}), **known}
+    fields = {**gpu._asdict(), "nics": list(gpu.nics), "slots": gpu.slots if gpu.slots > 1 else None}
+    return {**_without_blanks(fields), **known}
 
 
 def _read_gpu(entry: Mapping[str, Any]) -> GpuShare:
-    counts = {name: _whole(entry[name], name) for name in ("sessions", "max_sessions", "memory") if name in entry}
+    counts = {name: _whole(entry[name], name) for name in _COUNTS if name in entry}
     gpu_id = _whole(entry["id"], "id")
     nics, caps_threads = tuple(entry.get("nics", ())), bool(entry.get("caps_threads"))
     return GpuShare(gpu_id, nics=nics, variable=entry.get("variable"), caps_threads=caps_threads, **counts)

@@ -17,6 +17,7 @@ from flux.job import JobID
 from rverify.base.accounts import name_of
 from rverify.base.errors import InputError
 from rverify.placement.model.job import Job
+from rverify.placement.model.job_options import flag_of
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.request import Reason
 from rverify.placement.report.explain import Explainer
@@ -71,7 +72,8 @@ class Allocations:
         job = job_from_jobspec(job_id, jobspec)
         if job.request.need.sessions and self._policies.config.constrained:
             cause = "this instance's device cgroups (exec.sdexec-constrain-resources) let a job open only whole GPUs"
-            raise InputError(f"--gpu-sessions cannot work here: {cause}")
+            flag = flag_of("fraction" if job.request.need.fraction else "sessions")
+            raise InputError(f"{flag} cannot work here: {cause}")
         return job
 
     def request(self, message: Any) -> bool:

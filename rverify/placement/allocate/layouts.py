@@ -37,7 +37,7 @@ class GpuUnderPolicy(NamedTuple):
         if not need.sessions:
             return GpuShare(self.gpu.id, None, None, memory, (), self.variable)
         sessions, capped = self.sessions_for(need) * slots, self.caps_threads or bool(need.fraction)
-        return GpuShare(self.gpu.id, sessions, self.device_limit, memory, (), self.variable, capped)
+        return GpuShare(self.gpu.id, sessions, self.device_limit, memory, (), self.variable, capped, slots)
 
 
 class Layout:

@@ -9,12 +9,12 @@ local function distance(gpu, cores)
     return #gpu.rings + 1
 end
 
--- How many tasks may use each GPU. Slots that share a GPU have booked their sessions on it.
+-- How many tasks may use each GPU. R says how many slots were placed on one that is shared.
 local function seats_of(gpus, turns, round)
     local seats, total = {}, 0
-    for _, gpu in ipairs(gpus) do total = total + (gpu.share.sessions or 1) end
+    for _, gpu in ipairs(gpus) do total = total + (gpu.share.slots or 1) end
     for _, gpu in ipairs(gpus) do
-        seats[gpu] = turns > #gpus and round(turns * (gpu.share.sessions or 1) / total) or 1
+        seats[gpu] = turns > #gpus and round(turns * (gpu.share.slots or 1) / total) or 1
     end
     return seats
 end

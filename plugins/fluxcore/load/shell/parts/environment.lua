@@ -62,7 +62,8 @@ local function chosen_nics(node, gpus, max_hca)
     return nics
 end
 
--- Variable names to values, where false unsets. `job` has `accessible`, `max_hca` and the `inherited` variables.
+-- Variable names to values, where false unsets.
+-- `job` has `accessible`, `max_hca`, `slots_per_task` and the `inherited` variables.
 return function(node, gpus, job)
     local env, rules, of = {}, node.rules, {}
     for _, vendor in ipairs(rules.vendors) do
@@ -80,7 +81,7 @@ return function(node, gpus, job)
         else
             env[vendor.mask] = mask(own, job.accessible)
             update(env, vendor.settings)
-            set_limits(env, vendor, own, job.inherited)
+            set_limits(env, vendor, own, job)
             if vendor.shield and env[vendor.borrowed] then
                 env[vendor.shield] = join(own, function(_, position) return whole(position) end)
             end

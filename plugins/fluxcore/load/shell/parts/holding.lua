@@ -28,6 +28,7 @@ end
 
 -- gpus: in id order, each with its `share`.       unknown: an id in R that the node's topology lacks.
 -- whole: the node's ids of those in R_lite.       has_spare_slot: Flux gave a slot here to no task, as with -N2 -n3.
+-- slots: how many the job has here, if it shares its GPUs.
 return function(node, info, rank)
     local children, shares = r_lite_children(info, rank), {}
     local held = { gpus = {}, whole = {}, per_slot = gpus_per_slot(info.jobspec.resources) }
@@ -43,6 +44,8 @@ return function(node, info, rank)
         if share and not share.sessions then table.insert(held.whole, gpu.id) end
         shares[gpu.id_in_r] = nil
     end
-    held.unknown = next(shares)
+    local seats = 0
+    for _, gpu in ipairs(held.gpus) do seats = seats + (gpu.share.slots or 1) end
+    held.unknown, held.slots = next(shares), seats / math.max(held.per_slot or 1, 1)
     return held
 end

@@ -79,7 +79,8 @@ end
 local function bind(info, rank, affinity)
     local max_hca = values.field(info.jobspec, "attributes", "system", "rverify", "max_hca")
     job = { accessible = is_in_device_cgroup() and held.whole or node.accessible, max_hca = max_hca }
-    job.inherited = inherited
+    job.inherited, job.slots_per_task = inherited, math.max(math.floor(held.slots / rank.ntasks), 1)
+    if held.has_spare_slot then job.slots_per_task = 1 end
     local function nearest(ntasks, each)
         local own = { ntasks = ntasks, resources = rank.resources }
         local cores = require "rverify.task_cores" (node, own, ntasks == rank.ntasks and shell.options["cpu-affinity"])
