@@ -42,7 +42,9 @@ def random_grants(topology, seed):
     engine = Engine(Snapshot(nodes_of(topology, 1), policy))
     for number in range(60):
         share = draw.choice(({}, {"sessions": 1}, {"gpu_fraction": 0.25}))
-        request = Request.of(nodes=1, tasks=draw.randint(2, 6), cores=draw.randint(1, 4), gpus=draw.randint(1, 2), **share)
+        request = Request.of(
+            nodes=1, tasks=draw.randint(2, 6), cores=draw.randint(1, 4), gpus=draw.randint(1, 2), **share
+        )
         engine.apply(Submit(Job(str(number), request)), 0)
         engine.apply(Schedule(), 0)
         if str(number) in engine.waiting:

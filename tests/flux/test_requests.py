@@ -89,7 +89,9 @@ def test_a_fraction_is_of_each_gpus_own_limit_and_caps_each_task(start):
     booked = flux.sessions()
     assert booked in ([10, 1, 0], [5, 2, 0])
     reload_unchanged(flux)
-    seen = tasks_see(flux, "-n5 -g1 --gpu-fraction=0.25 --gpu-memory=1G -o gpu-affinity=per-task", MASK, THREADS, MEMORY)
+    seen = tasks_see(
+        flux, "-n5 -g1 --gpu-fraction=0.25 --gpu-memory=1G -o gpu-affinity=per-task", MASK, THREADS, MEMORY
+    )
     assert sorted(seen) == ["0 25 0=1024M"] * (4 - booked[0] // 5) + ["1 25 0=1024M"] * (4 - booked[1])
     assert "5 can start now" in flux.reason(flux.submit("-n6", "-g1", "--gpu-fraction=0.25"))
 
