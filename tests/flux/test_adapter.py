@@ -15,6 +15,7 @@ from rverify.plugins.fluxcore.broker.nesting import Nesting
 from rverify.plugins.fluxcore.config import read_config, validated_policy
 from rverify.plugins.fluxcore.install.loading import plugin_environment, require_supported_version, without_plugins
 from rverify.plugins.fluxcore.sched.records import job_r, running_job
+from rverify.rspec.scheduling import read_share
 
 
 def recorded(name):
@@ -36,9 +37,13 @@ def start(engine, jobspec, now=0):
 def test_a_jobspec_gives_the_r_that_it_gave_in_flux(name):
     (jobspec, expected), engine = recorded(name), cluster()
     job = start(engine, jobspec, expected.starttime)._replace(end=expected.expiration)
-    written, expected = job_r(engine, ResourceSet.of_node("node0", cores="0"), job).to_dict(), expected.to_dict()
-    assert written["execution"] == expected["execution"]
-    assert written["scheduling"]["rverify"] == expected["scheduling"]["rverify"]
+    written = job_r(engine, ResourceSet.of_node("node0", cores="0"), job)
+    assert written.to_dict()["execution"] == expected.to_dict()["execution"]
+    share = read_share(written.scheduling, written.hosts)
+    unnamed = tuple(each._replace(records={}) for each in share.nodes)  # the recorded R names no cards
+    assert share._replace(nodes=unnamed) == read_share(expected.scheduling, expected.hosts)
+    cards = {(id_, record.pci) for each in share.nodes for id_, record in each.records.items()}
+    assert cards == {(id_, node("two-socket").gpu(id_).pci) for grant in job.grants for id_ in grant.gpus}
 
 
 @pytest.mark.parametrize("name", ["shared", "slots"])

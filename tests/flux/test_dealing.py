@@ -24,7 +24,8 @@ DEAL = """
 for _, job in ipairs(jobs) do
     local gpus = {}
     for _, gpu in ipairs(node.gpus) do
-        if job.slots[gpu.id] then table.insert(gpus, { id = gpu.id, rings = gpu.rings, share = { slots = job.slots[gpu.id] } }) end
+        local share = { slots = job.slots[gpu.id] }
+        if share.slots then table.insert(gpus, { id = gpu.id, rings = gpu.rings, share = share }) end
     end
     local cores = require "rverify.task_cores" (node, { ntasks = job.tasks, resources = job }, "per-task")
     for task, own in ipairs(require "rverify.distribute" (gpus, cores, job.each)) do
