@@ -73,7 +73,7 @@ def _device(node: _Node, nodes: Sequence[_Node], cards: Mapping[str, PciCard]) -
         return Device(None, HIDDEN)
     card, folder = cards.get(node.pci, PciCard(node.pci, "amdgpu", "", False)), f"{_NODES}/{node.name}"
     siblings = [other for other in nodes if other.pci == node.pci]
-    mode = kernel.text(card.file("current_compute_partition"))
+    mode = kernel.text(card.file("current_compute_partition")) or None
     is_partition = len(siblings) > 1 or node.function > 0 or mode not in (None, "SPX", "UNKNOWN")
     # Older kernels give every partition the card's own location.
     is_numbered = len({other.function for other in siblings}) == len(siblings)
