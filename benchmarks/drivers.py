@@ -35,6 +35,7 @@ def run() -> None:
         python, hardware = installed_python(folder / "venv"), Hardware(folder, build_nvml(folder))
         hardware.nvidia(_CARDS)
         drivers = {"the stand-in": {**os.environ, **hardware.env}}
+        del drivers["the stand-in"]["RVERIFY_STATE_DIR"]  # so that `status` asks Flux
         if emulator := os.environ.get("NVML_EMULATOR"):
             config = _emulator_config(folder, [pci(card) for card in range(_CARDS)])
             drivers["NVIDIA's emulator"] = {**drivers["the stand-in"], "LD_LIBRARY_PATH": emulator, **config}
