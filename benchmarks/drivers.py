@@ -87,7 +87,7 @@ def _flux(folder: Path, env: Mapping[str, str]) -> Iterator[Row]:
 def _task_prolog(python: Path, folder: Path, env: Mapping[str, str]) -> Row:
     (folder / "slurm.conf").write_text(f"NodeName=n Gres=gpu:{_CARDS}\n")
     command(RVERIFY, "dump", "-o", folder / "dump.xml", env=env)()
-    places = ("--state-dir", folder / "tables", "--log", folder / "log", "--no-drain")
+    places = ("--state-dir", folder / "tables", "--log", folder / "log", "--warn-only")
     command(python, RVERIFY, "slurm", "install", folder, "--topology", folder / "dump.xml", *places)()
     task = {"SLURMD_NODENAME": "n", "CUDA_VISIBLE_DEVICES": "1"}
     command(folder / "rverify/health-check", env=task)()
