@@ -9,11 +9,16 @@ import pytest
 from slurm_support import cancel_all, held_gpus, hybrid_xml, replace_dump, submit, with_driver_facts
 from support import RVERIFY, codes, write, xml
 
-from rverify import Card, Machine, synthesize
+from rverify import Card, Machine, SlurmCluster, synthesize
 from rverify.local.directory import default_state_dir
 from rverify.topology.driver_stamps import DriverStamp
 from rverify.topology.presets import PRESETS
 
+# Only cgroup v1 lets a test cluster constrain devices. Elsewhere the fleet runs without.
+CONSTRAINED = SlurmCluster.missing(constrain_devices=True) is None
+# The MIG node's types are interleaved, so without the cgroup only its first instance has the right mask.
+UNSAFE_ORDER = {} if CONSTRAINED else {"gpu-order-unsafe": "0-7"}
+MIG_GRES, MIG_GPU = ("gpu:2g.10gb:1", "1") if CONSTRAINED else ("gpu:3g.20gb:1", "0")
 EVERY_SECOND = {"HealthCheckInterval": "1"}
 POLICY = {
     "nodes": [
@@ -30,7 +35,7 @@ def shared_fleet(module_slurm_cluster, tmp_path_factory):
         shutil.copy(xml(machine), dumps / f"{host}.xml")
     write(dumps / "hybrid.xml", hybrid_xml())
     write(dumps / "cpu.xml", synthesize(Machine(1, 4)))
-    return module_slurm_cluster(dumps, policy=POLICY, hooks=True, constrain_devices=True)
+    return module_slurm_cluster(dumps, policy=POLICY, hooks=True, constrain_devices=CONSTRAINED)
 
 
 @pytest.fixture
@@ -71,11 +76,11 @@ def test_every_kind_of_node_comes_up_and_stays_up(fleet):
 def test_mig_jobs_hold_their_own_instances(fleet):
     jobs = [submit(fleet, "-wmig", f"--gres=gpu:{name}:1", wait=True) for name in ["3g.20gb"] * 3 + ["1g.5gb"] * 2]
     assert sorted(held_gpus(fleet, job) for job in jobs) == ["0", "2", "3", "5", "6"]
-    assert codes(audit(fleet)) == {}
+    assert codes(audit(fleet)) == UNSAFE_ORDER
 
 
 @pytest.mark.parametrize(
-    ("host", "gres", "gpus"), [("mig", "gpu:2g.10gb:1", "1"), ("cpx", "gpu:2", "0-1"), ("hybrid", "gpu:1", "0")]
+    ("host", "gres", "gpus"), [("mig", MIG_GRES, MIG_GPU), ("cpx", "gpu:2", "0-1"), ("hybrid", "gpu:1", "0")]
 )
 def test_check_in_a_step_takes_a_folder_of_dumps(fleet, host, gres, gpus):
     check = (RVERIFY, "check", "--topology", fleet.folder / "xml", "--json")
@@ -84,13 +89,13 @@ def test_check_in_a_step_takes_a_folder_of_dumps(fleet, host, gres, gpus):
 
 
 def test_a_mig_node_stays_up_where_hwloc_shows_only_its_cards(slurm_cluster):
-    cluster = slurm_cluster(xml("mig"), nodes=1, hooks=True, constrain_devices=True, settings=EVERY_SECOND)
+    cluster = slurm_cluster(xml("mig"), nodes=1, hooks=True, constrain_devices=CONSTRAINED, settings=EVERY_SECOND)
     cards = PRESETS["mig"]._replace(cards=[card._replace(mig=()) for card in PRESETS["mig"].cards])
     replace_dump(cluster, "node0", synthesize(cards))
     after_health_checks(cluster, "node0")
     check = (RVERIFY, "check", "--topology", cluster.node_xml("node0"), "--json")
-    report = json.loads(cluster.run("srun", "--gres=gpu:2g.10gb:1", *check, check=False).stdout)
-    assert (codes(report), report["allocation"][0]["gpus"]) == ({}, "1"), report
+    report = json.loads(cluster.run("srun", f"--gres={MIG_GRES}", *check, check=False).stdout)
+    assert (codes(report), report["allocation"][0]["gpus"]) == ({}, MIG_GPU), report
     assert (reason(cluster, "node0"), (cluster.folder / "hooks.log").exists()) == ("none", False)
 
 
@@ -105,13 +110,13 @@ def test_a_lost_gpu_drains_and_the_node_resumes_but_never_from_anothers_drain(fl
     health_check(fleet, "n1", "n2")
     assert reason(fleet, "n1").startswith("rverify: gpu-lost: GPU 2")
     report = audit(fleet)
-    assert codes(report) == {"gpu-lost": "2", "gpu-missing": "2", "node-drained": ""}
+    assert codes(report) == {"gpu-lost": "2", "gpu-missing": "2", "node-drained": "", **UNSAFE_ORDER}
     assert f"job {job} holds GPU 2" in json.dumps(report)
     for host in ("n1", "n2"):
         replace_dump(fleet, host, sound)
     health_check(fleet, "n1", "n2")
     assert (reason(fleet, "n1"), reason(fleet, "n2")) == ("none", "new cables")
-    assert (codes(audit(fleet)), "node-closed" in codes(audit(fleet), "warning")) == ({}, True)
+    assert (codes(audit(fleet)), "node-closed" in codes(audit(fleet), "warning")) == (UNSAFE_ORDER, True)
     fleet.run("scontrol", "update", "NodeName=n2", "State=RESUME")
 
 
@@ -128,7 +133,8 @@ def test_audit_asks_the_controller_twice_however_many_jobs_run(fleet, tmp_path):
         submit(fleet, "--gres=gpu:1", wait=True)
     real = shutil.which("scontrol", path=fleet.env["PATH"])
     write(tmp_path / "scontrol", f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nexec {real} "$@"\n').chmod(0o755)
-    said = fleet.run(RVERIFY, "slurm", "audit", env={"PATH": f"{tmp_path}:{fleet.env['PATH']}"}).stdout
+    counting = {"PATH": f"{tmp_path}:{fleet.env['PATH']}"}
+    said = fleet.run(RVERIFY, "slurm", "audit", env=counting, check=False).stdout
     assert said.startswith("checked 6 nodes and 8 running jobs\n")
     assert len((tmp_path / "calls").read_text().splitlines()) == 2
 
