@@ -132,3 +132,11 @@ def test_efficiency_cores_count_only_where_slurm_counts_them(tmp_path, shape, ve
     assert (
         codes(findings(tmp_path, "gpu:1", "Name=gpu File=/dev/nvidia0", hybrid_xml(), version, shape=shape)) == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("types", "expected"), [("gpu,mps,shard", "gres-lines-conflict"), ("mps,gpu,shard", "gres-lines-conflict?")]
+)
+def test_a_way_to_share_that_precedes_gpu_counts_as_the_last(tmp_path, types, expected):
+    lines = f"{TWO};Name=mps Count=8 File=/dev/nvidia[0-1]"
+    assert codes(findings(tmp_path, "gpu:2,mps:8,shard:8", lines, types=types)) == expected

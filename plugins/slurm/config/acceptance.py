@@ -150,8 +150,10 @@ def _cloud(config: NodeConfig) -> Iterator[Fault]:
 
 
 def _two_ways_to_share(config: NodeConfig) -> Iterator[Fault]:
-    """The controller ties only the later one in GresTypes to the GPUs."""
-    names = [name for name in dict.fromkeys(config.conf.gres_types) if name in SHARED and config.node.total(name)]
+    """The controller ties only the later one in GresTypes to the GPUs. It moves those that precede gpu to the end."""
+    types = list(dict.fromkeys(config.conf.gres_types))
+    at = types.index("gpu") if "gpu" in types else 0
+    names = [name for name in (*types[at:], *types[:at]) if name in SHARED and config.node.total(name)]
     if len(names) > 1:
         is_lost = not is_tracked(config.registration) and any(
             r.files for r in config.registration.taken[names[0]].records
