@@ -1,4 +1,4 @@
-"""Read a job list, from YAML, JSON or CSV, or a Flux jobspec."""
+"""Read a job list, from YAML, JSON or CSV, a Flux jobspec, or the output of sacct."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from rverify.base.schema import Schema, keyed_error
 from rverify.base.text import quoted, suggestion
 from rverify.binding.nics import MaxHca
 from rverify.formats.dates import SUBMIT, DateError, Submit, are_day_numbers, seconds_from_start
+from rverify.formats.sacct import Accounting, is_sacct, parse_sacct
+from rverify.formats.sacct_replay import replay
 from rverify.formats.spreadsheet import read_table
 from rverify.placement.model.gpu_requests import parse_fraction, parse_models
 from rverify.placement.model.job import DEFAULT_PRIORITY, Job
@@ -26,6 +28,7 @@ from rverify.placement.simulate.entry import JobEntry
 from rverify.rspec.jobspec import is_jobspec
 
 MAX_JOBS = 1_000_000
+_HEAD_BYTES = 1 << 14
 _COUNT = whole(1, 1_000_000)
 _MODELS = parsed("models", parse_models, "GPU models, MIG profiles or patterns", ("string", "integer", "array"))
 
@@ -80,8 +83,19 @@ class _BareList(Document):
 
 
 def load_jobs(path: FilePath) -> list[JobEntry]:
-    """Read a job list or a jobspec, from standard input for `-`."""
+    """Read a job list, a jobspec or the output of `sacct -P`, from standard input for `-`."""
+    jobs = read_jobs(path)
+    return replay(jobs).jobs if isinstance(jobs, Accounting) else jobs
+
+
+def read_jobs(path: FilePath) -> list[JobEntry] | Accounting:
+    """Slurm's records become jobs only once the cluster is known, which tells what its CPUs and types mean."""
     data, source = read_bytes(path), source_name(path)
+    if is_sacct(typed_text(data[:_HEAD_BYTES], source, allow_nul=True)):
+        accounting = parse_sacct(typed_text(data, source), source)
+        if len(accounting.jobs) > MAX_JOBS:
+            raise InputError(f"has more than the limit of {MAX_JOBS:,} jobs", source)
+        return accounting
     try:
         document = decode_document(data, source)
     except InputError as error:

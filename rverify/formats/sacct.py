@@ -1,9 +1,9 @@
 """Read what `sacct -P` prints, with its columns in any order.
 
-    for job in parse_sacct(text, "jobs.txt"):
-        print(job.id, job.user, job.gpus * job.elapsed)
+    for job in parse_sacct(text, "jobs.txt").jobs:
+        print(job.id, job.user, job.held.gpus * job.elapsed)
 
-Steps are left out. Each array task and each component of a heterogeneous job is a job.
+Steps only tell a job's tasks. Each array task and each component of a heterogeneous job is a job.
 """
 
 from __future__ import annotations
@@ -19,20 +19,22 @@ from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.base.units import parse_duration, parse_size
 
-COMMAND = "sacct -aP -S 2026-01-01 -o JobID,User,Submit,Elapsed,Timelimit,AllocTRES,ReqTRES"
+COLUMNS = "JobID,User,Submit,Eligible,Start,Elapsed,NTasks,NodeList,AllocTRES,ReqTRES"
+COMMAND = f"sacct -aP -S now-30days -o {COLUMNS}"
 _HEADER = re.compile(r'(?:^|[|;,\t ])"?jobid(?:raw)?"? *(?:[|;,\t ]|$)', re.IGNORECASE)
 _OWN_COLUMNS = re.compile(r"tres|elapsed|nnodes|alloccpus|ncpus|exitcode", re.IGNORECASE)
 _LINES_BEFORE_HEADER = 10
-_NEVER = ("", "unknown", "none", "unlimited", "partition_limit", "invalid")
+_NEVER = ("", "unknown", "none", "invalid")
 # A user's own text, which may hold the separator or a line break: sacct quotes nothing.
 _FREE_TEXT = frozenset({"jobname", "submitline", "comment", "admincomment", "extra", "constraints", "workdir"})
 _TIME = re.compile(r"[0-9][-0-9T: ]*|Unknown|None|")
 _SHAPES = {
-    **dict.fromkeys(("submit", "start", "end"), _TIME),
+    **dict.fromkeys(("submit", "eligible", "start", "end"), _TIME),
     **dict.fromkeys(("jobid", "jobidraw"), re.compile(r"[0-9]\S*")),
     **dict.fromkeys(("alloctres", "reqtres"), re.compile(r"(\S+=\S+)?")),
-    **dict.fromkeys(("elapsed", "elapsedraw", "nnodes", "ncpus", "uid"), re.compile(r"[-0-9:.K]*")),
+    **dict.fromkeys(("elapsed", "elapsedraw", "nnodes", "ncpus", "ntasks", "uid"), re.compile(r"[-0-9:.K]*")),
 }
+_JOB_ID = re.compile(r"[0-9]{1,10}(?:[_+][0-9]{1,10}|_\[.*)?")
 _MOST_EXTRA_FIELDS = 100
 
 
@@ -43,37 +45,37 @@ class Tres(NamedTuple):
     cpus: int = 0
     memory: int = 0  # bytes
     gpus: int = 0
-    gpu_types: Mapping[str, int] = {}  # those of `gpus` whose type the accounting tracks
     shards: int = 0
     mps: int = 0
+    types: tuple[str, ...] = ()  # of its GPUs or shares, if the accounting tracks the type of every one
 
 
 class SacctJob(NamedTuple):
-    """Times are seconds since the epoch, and None where sacct has none or the column is absent."""
+    """A job that has started."""
 
     id: str  # 123, 123_4 or 123+1
-    name: str | None
     user: str | None
-    state: str | None  # its first word, such as CANCELLED
-    submit: float | None
-    start: float | None
+    arrival: float | None  # when it was first free to start, in seconds since the epoch
     elapsed: float
-    limit: float | None
-    held: Tres  # all 0 for a job that never started
+    held: Tres
     asked: Tres | None  # None without the column ReqTRES
-    hosts: str | None  # a Slurm hostlist
+    hosts: str  # a Slurm hostlist; empty without the column NodeList
+    tasks: int  # of its widest step; 0 if that is not known
     line: int
 
-    @property
-    def has_run(self) -> bool:
-        return self.held.nodes > 0
+
+class Accounting(NamedTuple):
+    source: str
+    jobs: list[SacctJob]
+    never_started: int
+    has_allocations: bool  # without the column AllocTRES, a job is taken to have held what it asked for
 
 
 def is_sacct(text: str) -> bool:
     return _header_at(text) is not None or bool(re.match(r"\s*[0-9][0-9_+]*\|.*\|", text))
 
 
-def parse_sacct(text: str, source: str) -> list[SacctJob]:
+def parse_sacct(text: str, source: str) -> Accounting:
     at = _header_at(text)
     if at is None:
         raise InputError(f"the header is missing, so the columns are unknown. Leave out -n: {COMMAND}", source, 1)
@@ -83,16 +85,29 @@ def parse_sacct(text: str, source: str) -> list[SacctJob]:
         raise InputError(f"sacct cuts values short in this form. Add -P: {COMMAND}", source, at + 1)
     columns = [name.strip().lower() for name in _split(lines[at], separator)]
     _require_columns(columns, source, at + 1)
-    jobs = []
+    jobs: dict[object, SacctJob] = {}
+    waiting: set[str] = set()
+    last: object = None
     for number, fields in _rows(lines, at, separator, columns, source):
         row = dict(zip(columns, map(str.strip, fields)))
         id_ = row.get("jobid") or row.get("jobidraw", "")
-        if "." not in id_ and id_.lower() not in ("jobid", "jobidraw"):  # several outputs may be joined in one file
-            try:
-                jobs.append(_job(id_, row, number))
-            except InputError as error:
-                raise InputError(error.message, source, number) from None
-    return jobs
+        try:
+            if id_.lower() in ("jobid", "jobidraw"):  # several outputs may be joined in one file
+                continue
+            if "." in id_ or (last in jobs and _is_step_of(jobs[last], id_, row)):
+                if last in jobs and id_.partition(".")[0] == jobs[last].id:
+                    jobs[last] = jobs[last]._replace(tasks=max(jobs[last].tasks, _count(row, "ntasks")))
+            elif job := _job(id_, row, number):
+                # Outputs for two periods both list a job that ran in both. A requeued job has other times.
+                last = (id_, row.get("cluster"), row.get("submit"), row.get("start"))
+                jobs[last] = job
+            else:
+                waiting.add(id_)
+        except InputError as error:
+            raise InputError(error.message, source, number) from None
+    return Accounting(
+        source, list(jobs.values()), len(waiting - {job.id for job in jobs.values()}), "alloctres" in columns
+    )
 
 
 def parse_tres(text: str) -> Tres:
@@ -109,7 +124,9 @@ def parse_tres(text: str) -> Tres:
         return {key.partition(":")[2]: count for key, count in amounts.items() if key.startswith(f"gres/{name}:")}
 
     gpus, shards, mps = (amounts.get(f"gres/{name}") or sum(typed(name).values()) for name in ("gpu", "shard", "mps"))
-    return Tres(amounts.get("node", 0), amounts.get("cpu", 0), amounts.get("mem", 0), gpus, typed("gpu"), shards, mps)
+    by_type = typed("shard" if shards else "mps" if mps else "gpu")
+    types = tuple(by_type) if sum(by_type.values()) >= (shards or mps or gpus) else ()
+    return Tres(amounts.get("node", 0), amounts.get("cpu", 0), amounts.get("mem", 0), gpus, shards, mps, types)
 
 
 def _header_at(text: str) -> int | None:
@@ -178,23 +195,34 @@ def _fitted(fields: Sequence[str], columns: Sequence[str]) -> list[str] | None:
     return readings.get(extra)
 
 
-def _job(id_: str, row: Mapping[str, str], line: int) -> SacctJob:
-    if not id_[:1].isdigit():
+def _is_step_of(job: SacctJob, id_: str, row: Mapping[str, str]) -> bool:
+    """A spreadsheet saves the step 123.0 as 123. Unlike a job, it has no user and no request."""
+    return id_ == job.id and "" in (row.get("user"), row.get("reqtres"))
+
+
+def _job(id_: str, row: Mapping[str, str], line: int) -> SacctJob | None:
+    """None for a job that never started."""
+    if not _JOB_ID.fullmatch(id_):
         raise InputError(f"expected a job id such as 123 or 123_4, not {quoted(id_)}")
-    submit, start, end = (_moment(row.get(name, "")) for name in ("submit", "start", "end"))
+    submit, eligible, start, end = (_moment(row.get(name, "")) for name in ("submit", "eligible", "start", "end"))
     elapsed = _seconds(row.get("elapsedraw") or row.get("elapsed", ""))
-    if elapsed is None:
-        elapsed = 0 if start is None or end is None else max(end - start, 0)
-    minutes = row.get("timelimitraw", "")
-    limit = int(minutes) * 60 if re.fullmatch("[0-9]{1,9}", minutes) else _seconds(row.get("timelimit", ""))
+    if elapsed is None and start and end:
+        elapsed = max(end - start, 0)
     asked = parse_tres(row["reqtres"]) if "reqtres" in row else None
-    held = parse_tres(row["alloctres"]) if "alloctres" in row else asked if asked and elapsed else Tres()
-    if held != Tres():
-        cpus = _count(row, "alloccpus", "ncpus") if "alloctres" not in row or not held.cpus else 0
-        held = held._replace(nodes=held.nodes or _count(row, "allocnodes", "nnodes") or 1, cpus=cpus or held.cpus)
-    user, state = row.get("user") or row.get("uid") or None, row.get("state", "").partition(" ")[0] or None
-    hosts = row.get("nodelist") if held.nodes else None
-    return SacctJob(id_, row.get("jobname"), user, state, submit, start, elapsed, limit, held, asked, hosts, line)
+    held = parse_tres(row.get("alloctres", row.get("reqtres", "")))
+    was_waiting = row.get("state", "").upper() in ("PENDING", "PD") or row.get("nodelist") == "None assigned"
+    has_started = start is not None if "start" in row else "alloctres" in row or bool(row.get("nodelist"))
+    if held == Tres() and elapsed and not was_waiting:
+        raise InputError(f"job {id_} ran, and its {'AllocTRES' if 'alloctres' in row else 'ReqTRES'} is empty")
+    if held == Tres() or was_waiting or "[" in id_ or not (elapsed or has_started):
+        return None
+    cpus = _count(row, "alloccpus", "ncpus") if "alloctres" not in row or not held.cpus else 0
+    held = held._replace(nodes=held.nodes or _count(row, "allocnodes", "nnodes") or 1, cpus=cpus or held.cpus)
+    user, hosts = row.get("user") or row.get("uid") or None, row.get("nodelist", "")
+    arrival = eligible or submit or start
+    if arrival is None and {"submit", "start"} & set(row):
+        raise InputError(f"job {id_} ran, and has no time under Submit or Start")
+    return SacctJob(id_, user, arrival, elapsed or 0, held, asked, hosts, _count(row, "ntasks"), line)
 
 
 def _count(row: Mapping[str, str], *columns: str) -> int:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from rverify import Card, Machine, SlurmCluster, synthesize
+from rverify.formats.sacct import COLUMNS
 
 MACHINE = Machine(2, 8, 2, cards=[Card(0, model="T4"), Card(0, model="T4"), Card(1, model="A100")])
 POLICY = {"mode": "priority", "nodes": [{"gpus": [{"max_sessions": 4}]}]}
@@ -28,11 +29,14 @@ JOBS = [
     ("array", "--array=1-3 --gres=gpu:1", "sleep 1"),
     ("both", "--gres=gpu:t4:1 : --gres=gpu:a100:1", "sleep 1"),
     ("no|gpu", "-c6", "exit 3"),
+    ("tasks", "-N2 -n4 -c2 --gpus-per-task=1 --mem-per-cpu=20M", "srun sleep 1"),
+    ("later", "--gres=gpu:1 --begin=now+5", "true"),
 ]
 FORMATS = {
     "usual.txt": "-P -o JobID,User,Submit,Elapsed,NNodes,AllocTRES",
     "trailing-bar.txt": "-p -o State,AllocTRES,End,Start,Submit,JobID,Timelimit,ReqTRES,JobName",
     "columns.txt": "-P -X -o JobIDRaw,JobName,Submit,ElapsedRaw,AllocNodes,NCPUS,ReqMem,ReqTRES,Partition,NodeList",
+    "advised.txt": f"-P -o {COLUMNS}",
     "all.txt": "-P -X -o ALL",
 }
 
@@ -65,6 +69,7 @@ def run_jobs(cluster):
         submit(*job)
         time.sleep(1)
     cluster.wait_until(lambda: not cluster.out("squeue", "-h"), "the jobs to end", 120)
+    cluster.run("scancel", submit("cancelled", "--gres=gpu:1 --hold", "true"))
     submit("running", "--gres=gpu:1 -t30", "sleep 600")
     submit("pending", "--array=1-4 -N2 --gres=gpu:3", "true")
     time.sleep(15)  # the controller tells slurmdbd of jobs in batches

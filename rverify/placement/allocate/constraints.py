@@ -14,7 +14,7 @@ from rverify.base.text import named_ids, plural
 from rverify.base.units import format_size
 from rverify.placement.allocate.masks import bit_count
 from rverify.placement.allocate.states import State
-from rverify.placement.model.gpu_requests import is_of_model
+from rverify.placement.model.gpu_requests import is_of_model, model_of
 from rverify.placement.model.policy import resource_name
 from rverify.placement.model.request import ANY, Need
 from rverify.rspec.idset import IdSet
@@ -133,7 +133,7 @@ def _of_a_model(state: State, need: Need, seats: Seats) -> Remaining:
     if not need.models:
         return seats
     gpus = {index: state.kind.gpus[index].gpu for index in seats}
-    models = {index: f"{gpu.model or gpu.vendor} {gpu.profile or ''}".strip() for index, gpu in gpus.items()}
+    models = {index: model_of(gpu) for index, gpu in gpus.items()}
     wanted = {model for model in set(models.values()) if any(is_of_model(model, name) for name in need.models)}
     left = {index: 1 for index in seats if models[index] in wanted}
     if len(left) >= need.fewest_gpus:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
+from rverify.topology.model import Gpu
 
 ALL_OF_A_GPU = 1_000_000  # fractions are whole millionths, so that a tenth of 30 sessions is exactly 3
 
@@ -39,6 +40,11 @@ def parse_models(value: object) -> tuple[str, ...]:
     if not 0 < len(names) <= _MOST_MODELS or not all(len(name) <= 255 and name.isprintable() for name in names):
         raise InputError(f"expected 1 to {_MOST_MODELS} GPU models such as A100, not {quoted(value)}")
     return tuple(names)
+
+
+def model_of(gpu: Gpu) -> str:
+    """What the names of models are matched against."""
+    return f"{gpu.model or gpu.vendor} {gpu.profile or ''}".strip()
 
 
 def is_of_model(description: str, name: str) -> bool:

@@ -1,0 +1,200 @@
+"""Replaying sacct. `fixtures/sacct` is from a real slurmdbd, by tests/slurm/record_sacct.py, which lists the jobs."""
+
+import json
+import random
+
+import pytest
+from support import FIXTURES, limits, reported, rverify, write, xml
+
+from rverify import Card, InputError, Machine, Policy, load_jobs, parse_jobs, parse_topology, synthesize
+from rverify.formats.sacct import parse_sacct
+from rverify.formats.sacct_replay import replay
+from rverify.placement.model.node import nodes_of
+
+RELEASES = ["22.05", "25.11"]
+RECORDED_NODE = synthesize(Machine(2, 8, 2, cards=[Card(0, model="T4"), Card(0, model="T4"), Card(1, model="A100")]))
+ONE_GPU = {"gpus": 1, "memory": "20M"}
+RECORDED_JOBS = [
+    {"gpus": 2, "cores": 2, "memory": "200M"},
+    {"gpus": 1, "gpu_model": "A100", "memory": "100M"},
+    {"nodes": 2, "gpus": 2, "gpu_model": "T4", "memory": "100M"},
+    {"nodes": 2, "tasks": 3, "gpus": 1, "memory": "10M"},
+    {**ONE_GPU, "sessions": 3},
+    *[ONE_GPU] * 3,
+    {**ONE_GPU, "gpu_model": "T4"},
+    {**ONE_GPU, "gpu_model": "A100"},
+    {"cores": 3, "memory": "60M"},
+    {"nodes": 2, "tasks": 4, "gpus": 1, "memory": "40M"},
+    *[ONE_GPU] * 2,
+]
+HEAD = "JobID|User|Submit|Elapsed|AllocTRES"
+ROW = "1|user1|2026-03-01T08:00:00|01:00:00|cpu=2,gres/gpu=1,node=1"
+
+
+def recorded(release, name):
+    return (FIXTURES / "sacct" / release / name).read_text()
+
+
+def replayed(text, cluster=RECORDED_NODE, policy=None, **options):
+    hosts = {"node0": cluster, "node1": cluster} if isinstance(cluster, str) else cluster
+    nodes = nodes_of({host: parse_topology(each) for host, each in hosts.items()})
+    return replay(parse_sacct(text, "sacct.txt"), nodes, [Policy.from_dict(policy or limits(4))], **options)
+
+
+def requests(entries):
+    return [entry.job.request for entry in entries]
+
+
+def table(columns, *rows):
+    return "".join(f"{at}|60|{row}\n" if at else f"JobID|Elapsed|{row}\n" for at, row in enumerate((columns, *rows)))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_recorded_jobs_ask_for_what_they_held(release):
+    jobs, warnings = replayed(recorded(release, "advised.txt"))
+    assert requests(jobs) == requests(parse_jobs(RECORDED_JOBS))
+    assert [entry.job.name for entry in jobs[4:10]] == ["5", "6_1", "6_2", "6_3", "7+0", "7+1"]
+    assert {entry.job.user_name for entry in jobs} == {"root"}
+    assert jobs[-2].job.submitted - jobs[-3].job.submitted >= 5  # it has --begin=now+5
+    assert [warning.split()[0] for warning in warnings] == ["left", "Slurm's"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", ["usual.txt", "trailing-bar.txt", "columns.txt", "all.txt"])
+def test_other_columns_give_the_same_gpus_and_times(release, name):
+    def plain(text):
+        jobs = [entry.job for entry in replayed(text).jobs[:-1]]  # the last still ran, so its time differs
+        return sorted((job.request.gpus, job.request.least, job.request.need.sessions, job.duration) for job in jobs)
+
+    assert plain(recorded(release, name)) == plain(recorded(release, "advised.txt"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_columns_come_in_any_order(seed):
+    rows = [line.split("|") for line in recorded("25.11", "advised.txt").splitlines()]
+    order = random.Random(seed).sample(range(len(rows[0])), len(rows[0]))
+    assert replayed("\n".join("|".join(row[at] for at in order) for row in rows)) == replayed(
+        recorded("25.11", "advised.txt")
+    )
+
+
+def test_place_replays_a_recording_from_standard_input(tmp_path):
+    cluster = ("--topology", write(tmp_path / "node.xml", RECORDED_NODE), "--nodes", 2, "--max-sessions", 4)
+    done = rverify("place", "-", *cluster, "--json", stdin=recorded("25.11", "advised.txt"))
+    result = json.loads(done.stdout)
+    assert (result["summary"]["placed"], result["jobs"][1]["nodes"][0]["gpus"]) == (14, [2])
+    assert "never started" in result["warnings"][0]
+    assert "never started" in done.stderr
+
+
+def test_memory_makes_a_job_wait(tmp_path):
+    cluster = write(tmp_path / "cluster.json", {"nodes": [{"hosts": "a", "cores": 8, "gpus": 4, "memory": "64G"}]})
+    jobs = write(tmp_path / "sacct.txt", table("AllocTRES", *["cpu=1,gres/gpu=1,mem=37.50G,node=1"] * 2))
+    assert [job["start"] for job in reported("place", jobs, "--topology", cluster)["jobs"]] == [0, 60]
+
+
+@pytest.mark.parametrize(
+    ("tres", "tasks", "expected"),
+    [
+        ("cpu=32,gres/gpu=4,node=1", 4, {"nodes": 1, "tasks": 4, "cores": 8, "gpus": 1}),
+        ("cpu=32,gres/gpu=2,node=1", 4, {"cores": 32, "gpus": 2}),
+        ("cpu=64,gres/gpu=3,node=2", 0, {"nodes": 2, "tasks": 3, "cores": 16, "gpus": 1}),
+        ("cpu=72,node=2", 3, {"nodes": 2, "cores": 36}),
+        ("cpu=1K,node=16", 0, {"nodes": 16, "cores": 64}),
+        ("cpu=2,gres/shard=4,node=2", 4, {"nodes": 2, "gpus": 1, "sessions": 2}),
+        ("cpu=1,gres/shard:t4=2,node=1", 0, {"gpus": 1, "sessions": 2, "gpu_model": "t4"}),
+        ("cpu=1,gres/mps=25,node=1", 0, {"gpus": 1, "gpu_fraction": 0.25}),
+        ("cpu=1,gres/gpu:t4=1,gres/gpu:a100=1,node=1", 0, {"gpus": 2, "gpu_model": ["t4", "a100"]}),
+        ("cpu=1,gres/gpu:t4=1,gres/gpu=2,node=1", 0, {"gpus": 2}),
+        ("cpu=1,energy=9,gres/gpu=1,gres/gpumem=4G,gres/gpuutil=90,license/x=1,node=1", 0, {"gpus": 1}),
+    ],
+)
+def test_totals_become_a_request(tmp_path, tres, tasks, expected):
+    text = f"JobID|Elapsed|NTasks|AllocTRES\n1|60||{tres}\n1.batch|60|1|{tres}\n1.0|60|{tasks}|{tres}\n"
+    assert requests(load_jobs(write(tmp_path / "sacct.txt", text))) == requests(parse_jobs([expected]))
+
+
+@pytest.mark.parametrize(
+    ("type_", "policy", "models"),
+    [
+        ("a100", None, ("NVIDIA A100-SXM4-40GB",)),
+        ("nvidia_a100-sxm4-40gb", None, ("NVIDIA A100-SXM4-40GB",)),
+        ("nvidia_a100_sxm4_40gb", None, ("NVIDIA A100-SXM4-40GB",)),
+        ("rtx4090", None, ("GeForce RTX 4090",)),
+        ("fast", {"nodes": [{"gpus": [{"ids": 1, "type_name": "Fast"}]}]}, ("GeForce RTX 4090",)),
+        ("a10", None, ()),
+    ],
+)
+def test_a_type_is_a_model_of_the_cluster_or_else_any(type_, policy, models):
+    node = synthesize(Machine(cards=[Card(model="NVIDIA A100-SXM4-40GB"), Card(model="GeForce RTX 4090")]))
+    jobs, warnings = replayed(table("AllocTRES", f"cpu=1,gres/gpu:{type_}=1,gres/gpu=1,node=1"), node, policy)
+    assert jobs[0].job.request.need.models == models
+    assert any("no GPU is of the type" in warning for warning in warnings) == (not models)
+
+
+def test_a_mig_type_is_its_profile():
+    policy = {"nodes": [{"gpus": [{"type_name": "big"}]}]}
+    rows = [f"cpu=1,gres/gpu:{name}=1,node=1" for name in ("1g.5gb", "big_3g.20gb")]
+    found = requests(replayed(table("AllocTRES", *rows), xml("mig").read_text(), policy).jobs)
+    assert [[model.split()[-1] for model in each.need.models] for each in found] == [["1g.5gb"], ["3g.20gb"]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "given", "cores"),
+    [
+        (["cpu=8|smt1", "cpu=4|smt1"], None, [4, 2]),
+        (["cpu=8|smt1", "cpu=3|smt1"], None, [8, 3]),
+        (["cpu=8|smt[1-2]", "cpu=3|plain", "cpu=6|plain", "cpu=6|retired"], None, [4, 3, 6, 3]),
+        (["cpu=8|smt1"], 1, [8]),
+        (["cpu=8|plain"], 4, [2]),
+    ],
+)
+def test_cpus_are_threads_unless_the_records_show_otherwise(rows, given, cores):
+    cluster = {"smt1": RECORDED_NODE, "plain": synthesize(Machine(1, 8, 1))}
+    jobs = replayed(table("AllocTRES|NodeList", *rows), cluster, cpus_per_core=given).jobs
+    assert [request.need.cores for request in requests(jobs)] == cores
+
+
+def test_joined_outputs_count_a_job_once_and_a_requeued_job_for_each_run():
+    later = ROW.replace("T08", "T10")
+    text = f"{HEAD}\n{ROW.replace('01:00:00', '00:10:00')}\n{HEAD}\n{ROW}\n{later}\n"
+    assert [(entry.job.submitted, entry.job.duration) for entry in replayed(text).jobs] == [(0, 3600), (7200, 3600)]
+
+
+def test_a_step_that_a_spreadsheet_saved_as_a_whole_number_is_no_job():
+    step = ROW.replace("user1", "").replace("T08:00", "T08:05")
+    assert len(replayed(f"{HEAD}\n{ROW}\n{step}\n").jobs) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (table("AllocTRES", "cpu=1,node=1"), "AccountingStorageTRES"),
+        (table("AllocTRES", "cpu=1,gres/shard=2"), "--max-sessions"),
+        (table("ReqTRES", "cpu=1,gres/gpu=1"), "no column AllocTRES"),
+        (table("AllocTRES", "cpu=1,gres/gpu:t4=1"), "no column ReqTRES"),
+        (table("AllocTRES", "cpu=33,gres/gpu=1"), "give --cpus-per-core"),
+        (table("AllocTRES", "cpu=1,gres/gpu=1"), "no column Submit"),
+    ],
+)
+def test_what_is_assumed_is_said(text, said):
+    assert any(said in warning for warning in replayed(text, policy={"mode": "load"}).warnings)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"{ROW}\n", "header is missing"),
+        (f"{HEAD}\n", "lists no job"),
+        ("JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n1|a|b|c|1|FAILED|1:0\n", "lacks the column"),
+        ("JobID  Elapsed  AllocTRES\n-----  -------  ---------\n1  00:01:00  billing=+\n", "Add -P"),
+        (f"{HEAD}\n{ROW[:20]}", "2: the row has 3 fields"),
+        (f"{HEAD}\n{ROW.replace('2026-03-01T08:00:00', 'Ystday 08:00')}", "SLURM_TIME_FORMAT"),
+        (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=many')}", "2: expected an amount"),
+        (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=9P')}", "2: the job has more than"),
+        (f"{HEAD}\n{ROW.rpartition('|')[0]}|", "AllocTRES is empty"),
+    ],
+)
+def test_bad_records(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        load_jobs(write(tmp_path / "sacct.txt", text))
