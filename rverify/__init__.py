@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from rverify.harness.scenario import load_scenario as load_scenario
     from rverify.harness.scenario import parse_scenario as parse_scenario
     from rverify.harness.slurm_cluster import SlurmCluster as SlurmCluster
+    from rverify.leasing import Lease as Lease
+    from rverify.leasing import lease as lease
+    from rverify.local.tickets import NotPlacedError as NotPlacedError
     from rverify.placement.model.policy import Policy as Policy
     from rverify.placement.simulate.simulator import Placement as Placement
     from rverify.placement.simulate.simulator import place as place
@@ -55,6 +58,8 @@ _EXPORTS = {
     "harness.nest": "nest",
     "harness.scenario": "load_scenario parse_scenario",
     "harness.slurm_cluster": "SlurmCluster",
+    "leasing": "Lease lease",
+    "local.tickets": "NotPlacedError",
     "formats.cluster_file": "load_cluster",
     "formats.job_list": "load_jobs parse_jobs",
     "placement.model.policy": "Policy",

@@ -13,7 +13,8 @@ from rverify.base.text import suggestion
 # Importing only the command that runs keeps `check` and `run` quick to start.
 _SECTIONS = {
     "Verify": {"show": "show", "dump": "dump", "restrict": "restrict", "check": "check", "doctor": "doctor"},
-    "Place and bind": {"place": "place", "env": "env", "run": "run"},
+    "Place and bind": {"place": "place", "env": "env"},
+    "One box": {"run": "run", "init": "init", **dict.fromkeys(("wait", "logs", "cancel"), "jobs")},
     "Operate": {
         **dict.fromkeys(("status", "why", "events"), "observe"),
         "usage": "usage",

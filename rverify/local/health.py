@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rverify.base.files import write_atomic
+from rverify.local import files
 from rverify.placement.model.conditions import bookings_by_rank, condition_of
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import GpuCondition, Measured
@@ -86,11 +86,11 @@ class Health:
 
     def last_conditions(self, topology: Topology) -> dict[int, GpuCondition]:
         try:
-            stored = json.loads(self._file.read_bytes())
+            stored = json.loads(files.read_plain(self._file) or b"")
             findings = dict(stored["findings"]) if stored["version"] == _VERSION else {}
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return {}  # the next answer replaces it
-        return {gpu.id: GpuCondition(findings[_key(gpu)]) for gpu in topology.gpus if _key(gpu) in findings}
+        return {gpu.id: GpuCondition(str(findings[_key(gpu)])) for gpu in topology.gpus if _key(gpu) in findings}
 
     def conditions(
         self, topology: Topology, running: Iterable[Job], last: Mapping[int, GpuCondition]
@@ -109,9 +109,9 @@ class Health:
                 conditions[gpu.id] = GpuCondition(gpu.finding)
         return conditions
 
-    def store(self, topology: Topology, conditions: Mapping[int, GpuCondition]) -> None:
+    def store(self, folder: int, topology: Topology, conditions: Mapping[int, GpuCondition]) -> None:
         findings = {_key(topology.gpu(id_)): each.problem for id_, each in conditions.items() if each.problem}
-        write_atomic(self._file, json.dumps({"version": _VERSION, "findings": findings}), 0o644)
+        files.replace(folder, self._file.name, json.dumps({"version": _VERSION, "findings": findings}).encode())
 
     def _about(self, topology: Topology) -> Sequence[Answer]:
         is_ours = readings.is_this_machine(topology, self._answers)

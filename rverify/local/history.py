@@ -8,10 +8,11 @@ from __future__ import annotations
 import json
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from math import inf, isfinite
 from pathlib import Path
+from typing import Any
 
 from rverify.base.errors import InputError
 from rverify.base.records import from_json, to_json
@@ -78,7 +79,7 @@ def read(folder: Path, uid: int, window: Window) -> Iterator[PastJob]:
             query = "SELECT job FROM jobs WHERE ended >= ? ORDER BY number"
             # All at once, since a writer waits for as long as this reads.
             rows = database.execute(query, (window.since or -inf,)).fetchall() if version else []
-        jobs = [_checked(from_json(PastJob, json.loads(text))) for (text,) in rows]
+        jobs = [parse(json.loads(text)) for (text,) in rows]
     except FileNotFoundError:
         return
     except (OSError, sqlite3.Error, ValueError, TypeError, AttributeError) as error:
@@ -88,7 +89,11 @@ def read(folder: Path, uid: int, window: Window) -> Iterator[PastJob]:
     yield from (job for job in jobs if window.holds(job.start, job.end))
 
 
-def _checked(job: PastJob) -> PastJob:
+def parse(data: Mapping[str, Any]) -> PastJob:
+    """Raises ValueError, TypeError or AttributeError if it is no job."""
+    job = from_json(PastJob, data)
+    if not all(isinstance(text, (str, type(None))) for text in (job.id, job.user, job.type)):
+        raise ValueError("a job's id, user or type is no text")
     if not isfinite(job.start + (job.end or 0) + (job.submitted or 0) + sum(gpu.amount for gpu in job.gpus)):
         raise ValueError(f"job {job.id} has a time that is no number")
     return job

@@ -1,8 +1,8 @@
 """Proof that a job is alive, which the kernel withdraws however the job dies.
 
 A lease is a named pipe that `rverify run` and its command hold open. Opening it to write fails once no process holds
-it, and a byte written to it wakes a caller that waits. A command may close what it inherits, so its process is noted
-beside the pipe as well.
+it, and a byte written to it wakes its holder. The pipe's owner is the job's user. A command may close what it inherits,
+so its processes are noted beside the pipe as well.
 """
 
 from __future__ import annotations
@@ -11,81 +11,115 @@ import contextlib
 import errno
 import fcntl
 import os
-import select
+import re
+import stat
+from collections.abc import Iterable
 from pathlib import Path
 
-from rverify.base.errors import UnavailableError
+from rverify.local import files
+from rverify.local.processes import Process
+
+JOB_ID = re.compile(r"[0-9]{1,18}(\.[0-9]{1,18}){0,15}")
+"""Job 3.1 is the first that was run within job 3."""
 
 # Above the descriptors that shell scripts redirect by number.
 _LOWEST_DESCRIPTOR = 64
 
 
+def number_of(job: str) -> int:
+    return int(job.rpartition(".")[2])
+
+
+def moved_up(descriptor: int) -> int:
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR)
+    finally:
+        os.close(descriptor)
+
+
 class Lease:
     """The holder's end."""
 
-    def __init__(self, job: str, pipe: Path) -> None:
-        self.job = job
-        self.path = pipe
-        pipe.unlink(missing_ok=True)
-        os.mkfifo(pipe, 0o600)
-        first = os.open(pipe, os.O_RDWR | os.O_NONBLOCK)
-        self._descriptor = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR)
-        os.close(first)
+    def __init__(self, pipe: Path, mode: int) -> None:
+        self._pipe = pipe
+        os.mkfifo(pipe, mode)
+        self.descriptor = moved_up(os.open(pipe, os.O_RDWR | os.O_NONBLOCK))
+        os.fchmod(self.descriptor, mode)
 
-    def wait(self, seconds: float) -> bool:
-        """Whether someone rang within that time."""
-        if os.fstat(self._descriptor).st_nlink == 0:
-            raise UnavailableError(f"{self.path.parent.parent} was removed while job {self.job} waited")
-        poller = select.poll()
-        poller.register(self._descriptor, select.POLLIN)
-        return bool(poller.poll(seconds * 1000) and os.read(self._descriptor, 1 << 16))
+    @property
+    def is_lost(self) -> bool:
+        return os.fstat(self.descriptor).st_nlink == 0
 
-    def pass_to_children(self) -> None:
-        os.set_inheritable(self._descriptor, True)
+    def was_rung(self) -> bool:
+        try:
+            return bool(os.read(self.descriptor, 1 << 16))
+        except BlockingIOError:
+            return False
 
-    def note_command(self, pid: int) -> None:
+    def ring_by_signal(self) -> None:
+        """Have each ring send this process SIGIO."""
+        fcntl.fcntl(self.descriptor, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
+
+    def note(self, processes: Iterable[Process]) -> None:
         # The pipe is the lease. A full disk must not orphan a command that has already started.
+        files.discard(_note_of(self._pipe))
         with contextlib.suppress(OSError):
-            _note_of(self.path).write_text(_fingerprint(pid) or "")
+            files.create(_note_of(self._pipe), "\n".join(map(str, processes)).encode(), 0o644)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
 
 class Leases:
     """The leases of one ledger, as any of its callers sees them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, shared: bool) -> None:
+        self._folder, self._shared = folder, shared
 
     def take(self, job: str) -> Lease:
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        return Lease(job, self._folder / job)
+        """Members of a group may ring it, but not hold it."""
+        return Lease(self._folder / job, 0o620 if self._shared else 0o600)
 
     def jobs(self) -> list[str]:
+        return [name for name in files.names_in(self._folder) if JOB_ID.fullmatch(name)]
+
+    def user_of(self, job: str) -> int | None:
         try:
-            return [name for name in os.listdir(self._folder) if name.isdigit()]
-        except FileNotFoundError:
-            return []
+            return os.lstat(self._folder / job).st_uid
+        except OSError:
+            return None
 
     def is_held(self, job: str) -> bool:
-        return self._write(job, b"") or self._command_runs(job)
+        return self._write(job, b"") or any(process.is_alive for process in self.noted(job))
+
+    def noted(self, job: str) -> list[Process]:
+        try:
+            text = files.read_plain(_note_of(self._folder / job), self.user_of(job)) or b""
+        except OSError:
+            return []
+        return list(filter(None, map(Process.parse, text.decode(errors="replace").split("\n"))))
 
     def wake(self, job: str) -> None:
         self._write(job, b"!")
 
     def remove(self, job: str) -> None:
-        _note_of(self._folder / job).unlink(missing_ok=True)
-        (self._folder / job).unlink(missing_ok=True)
+        """Another member's stays until that member's next call."""
+        files.discard(_note_of(self._folder / job))
+        files.discard(self._folder / job)
 
     def _write(self, job: str, data: bytes) -> bool:
         try:
-            descriptor = os.open(self._folder / job, os.O_WRONLY | os.O_NONBLOCK)
+            descriptor = os.open(f"{self._folder}/{job}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except PermissionError:
+            return True  # for all that an onlooker can tell
         except OSError as error:
-            if error.errno in (errno.ENXIO, errno.ENOENT):
+            if error.errno in (errno.ENXIO, errno.ENOENT, errno.ELOOP, errno.EISDIR, errno.EROFS):
                 return False
             raise
         try:
+            if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+                return False
             os.write(descriptor, data)
         except BlockingIOError:
             pass  # a full pipe will wake its holder all the same
@@ -95,31 +129,6 @@ class Leases:
             os.close(descriptor)
         return True
 
-    def _command_runs(self, job: str) -> bool:
-        try:
-            noted = _note_of(self._folder / job).read_text()
-        except FileNotFoundError:
-            return False
-        pid = noted.partition(" ")[0]
-        return pid.isdigit() and _fingerprint(int(pid)) == noted
-
-
-def boot_id() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
-
 
 def _note_of(pipe: Path) -> Path:
-    return pipe.with_suffix(".pid")
-
-
-def _fingerprint(pid: int) -> str | None:
-    """What tells a live process from a later one with the same number."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    state, started = fields[0], int(fields[19])
-    return None if state in (b"Z", b"X") else f"{pid} {started} {boot_id()}"
+    return pipe.with_name(f"{pipe.name}.pid")

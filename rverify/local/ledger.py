@@ -1,209 +1,271 @@
 """One node's scheduler, kept in a directory and run by whichever caller holds the lock.
 
-ledger.json   the policy, the controls and the jobs; replaced in one step, so a kill in mid-write loses nothing
-node.json     the topology
-health.json   what the drivers last found wrong
-leases/       one pipe for each job, which shows that it is alive
-events.N.jsonl
+Files can vanish at any moment. What a running job holds is then read from its beacon, and the rest comes back from the
+memory of any process that has a job.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection
+from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+from rverify.base.accounts import name_of
 from rverify.base.errors import InputError
-from rverify.base.files import write_atomic
 from rverify.formats.events import event_of
-from rverify.formats.stored_controls import read_controls, write_controls, write_version_1
-from rverify.local.directory import create_private, require_protected, trusted_owner, user_name
-from rverify.local.event_log import EventLog, LogPosition
-from rverify.local.health import Health, stand_in_digest
-from rverify.local.leases import Leases, boot_id
-from rverify.local.stored_jobs import read_job, write_job
-from rverify.placement.allocate.kinds import Kind
-from rverify.placement.model.controls import Controls
-from rverify.placement.model.job import Job
-from rverify.placement.model.node import nodes_of
-from rverify.placement.model.policy import Policy
-from rverify.placement.model.roster import Roster
-from rverify.placement.model.settings import overlay_of
-from rverify.placement.schedule.commands import Cancel, Command, Finish, Schedule, SetConditions
-from rverify.placement.schedule.decisions import Decision, HealthChanged, Started
-from rverify.placement.schedule.engine import Engine
-from rverify.placement.schedule.snapshot import Snapshot
-from rverify.topology.model import Topology
+from rverify.local import history
+from rverify.local.directory import Layout, create_private, require_protected, trusted_owner
+from rverify.local.event_log import EventLog
+from rverify.local.health import Health
+from rverify.local.job_files import JobFiles
+from rverify.local.leases import Leases
+from rverify.local.lock import Patience, locked
+from rverify.local.roll_call import Count, RollCall, await_repair, key_of, require_no_group_left
+from rverify.local.rules import PolicyFollower, Rules
+from rverify.local.state import State
+from rverify.local.store import Json, Store
+from rverify.local.stored_file import DamagedError, reading
+from rverify.local.stored_node import RememberedNode
+from rverify.placement.report.history import PastJob
+from rverify.placement.schedule.commands import SetConditions
+from rverify.placement.schedule.decisions import HealthChanged, PolicyChanged
 
-VERSION = 1
-_NEW = {"version": VERSION, "policy": {"version": 1}, "jobs": [], "next_id": 1, "log": [0, 0]}
-
-
-class RememberedNode(NamedTuple):
-    topology: Topology
-    is_current: bool  # one that was discovered holds until the next boot, or until HWLOC_XMLFILE says otherwise
-    discovered: bool
+_Result = TypeVar("_Result")
+_USUAL_PATIENCE = Patience()
+_ATTEMPTS = 5
+_SECONDS_BETWEEN_RECORDINGS = 1
 
 
-class Transaction:
-    """The ledger while its lock is held."""
-
-    def __init__(self, data: Mapping[str, Any], topology: Topology) -> None:
-        self.now = time.time()
-        self.decisions: list[Decision] = []
-        self.next_id: int = data["next_id"]
-        self.log = LogPosition(*data["log"])
-        nodes, policy = nodes_of(topology), Policy.from_dict(data["policy"])
-        roster, stored = Roster(nodes), data.get("controls_by_identity") or data.get("controls")
-        controls = read_controls(stored, roster) if stored else Controls()
-        kind = Kind.of(nodes[0], policy.overlaid(overlay_of(controls.settings, roster)))
-        self.engine = Engine(Snapshot(nodes, policy, controls, [read_job(job, kind) for job in data["jobs"]]))
-
-    @property
-    def topology(self) -> Topology:
-        return self.engine.roster.nodes[0].topology
-
-    @property
-    def jobs(self) -> list[Job]:
-        return [*self.engine.running.values(), *self.engine.waiting.values()]
-
-    def apply(self, command: Command) -> Sequence[Decision]:
-        decisions = self.engine.apply(command, self.now)
-        self.decisions += decisions
-        return decisions
-
-    def remove(self, job_id: str) -> None:
-        if job_id in self.engine.running:
-            self.apply(Finish(job_id))
-        elif job_id in self.engine.waiting:
-            self.apply(Cancel(job_id))
-
-    def to_dict(self) -> dict[str, Any]:
-        engine = self.engine
-        return {
-            "version": VERSION,
-            "policy": engine.configured_policy.data,
-            "controls": write_version_1(engine.controls, engine.roster),
-            "controls_by_identity": write_controls(engine.controls),
-            "jobs": [write_job(job) for job in self.jobs],
-            "next_id": self.next_id,
-            "log": list(self.log),
-        }
+class _Loaded(NamedTuple):
+    data: Json | None
+    node: RememberedNode
+    rules: Rules
+    state: State
 
 
 class Ledger:
-    def __init__(self, path: Path, *, create: bool = False) -> None:
-        self.path = Path(os.path.abspath(path))
-        if create:
+    """With `create`, it makes what is missing. One `within` a job shares out only what that job holds."""
+
+    def __init__(
+        self, path: Path, *, create: bool = False, within: str | None = None, origin: Path | None = None
+    ) -> None:
+        self.path, self.within, self._may_create = Path(os.path.abspath(path)), within, create
+        self.origin = origin or self.path  # the directory of the outermost job
+        self.key = key_of(self.path)
+        self.follower = PolicyFollower()
+        self.own_node: RememberedNode | None = None  # a member's, where the admin's is out of date
+        self._count: Count | None = None
+        self._past: list[PastJob] = []
+        self._recorded = -inf
+        if self.path.is_dir() and not os.access(self.path, os.R_OK | os.X_OK):
+            owner = name_of(self.path.stat().st_uid)
+            raise InputError(f"it is open only to {owner}, and to the group that {owner} has named", str(self.path))
+        await_repair(self.path, self.key)
+        if create and not self.path.exists():
+            require_no_group_left(self.path, self.key)
             create_private(self.path)
-        elif not (self.path / "node.json").exists():
+        elif not create and not (self.path / "node.json").exists():
             cause = "holds no ledger" if self.path.exists() else "does not exist"
             raise InputError(f"the state directory {cause}; `rverify run` starts one", str(self.path))
-        self._owner = trusted_owner(self.path)
-        for name in ("ledger.json", "node.json", "lock", "leases"):
-            if os.path.exists(self.path / name):
-                require_protected(self.path / name, self._owner)
-        self.leases = Leases(self.path / "leases")
-        self.events = EventLog(self.path)
-        self.health = Health(self.path)
+        self.use(Layout.found(self.path, self.path.stat().st_uid if within else trusted_owner(self.path)))
+        for name in ("rules.json", "node.json", *("ledger.json", "lock", "leases") * (self.layout.group is None)):
+            with contextlib.suppress(FileNotFoundError):
+                require_protected(self.path / name, self.layout.owner)
+
+    def use(self, layout: Layout) -> None:
+        self.layout, self.store = layout, Store(layout, self._may_create)
+        self.leases = Leases(layout.leases, layout.group is not None)
+        self.events = EventLog(layout.queue, layout.group)
+        self.health = Health(layout.queue)
+        self.job_files = JobFiles(layout)
+        self._loaded: _Loaded | None = None
+
+    def inside(self, job: str, uid: int, *, create: bool = False) -> Ledger:
+        """The ledger of the runs within one of this one's jobs."""
+        if create:
+            self.layout.make_home("jobs")
+        return Ledger(self.job_files.path(job, "within", uid), create=create, within=job, origin=self.origin)
 
     @property
-    def is_mine(self) -> bool:
-        return self._owner == os.geteuid()
+    def is_admin(self) -> bool:
+        return self.layout.is_mine or (self.layout.group is not None and os.geteuid() == 0)
 
-    def read(self) -> dict[str, Any]:
-        """The stored ledger. It needs no lock."""
-        return self._read("ledger.json") or dict(_NEW)
+    def require_owner(self) -> None:
+        if not self.layout.is_mine:
+            what = "this state directory" if self.layout.group is None else "the policy or steer the queue"
+            raise InputError(f"only its owner, {name_of(self.layout.owner)}, can change {what}", str(self.path))
 
     def remembered_node(self) -> RememberedNode | None:
-        data = self._read("node.json")
-        with self._reading("node.json"):
-            if not data:
-                return None
-            discovered = data["boot"] is not None
-            is_current = not discovered or (data["boot"], data.get("stand_in")) == (boot_id(), stand_in_digest())
-            return RememberedNode(Topology.from_dict(data["topology"]), is_current, discovered)
+        return self.own_node or self.store.setup().node
 
-    def snapshot(self, topology: Topology | None = None) -> Transaction:
-        remembered = self.remembered_node()
-        node = remembered[0] if remembered else topology
-        if node is None:
-            raise InputError("the state directory has lost node.json; `rverify run` writes it again", str(self.path))
-        with self._reading("ledger.json"):
-            return Transaction(self.read(), node)
+    def roll_call(self) -> RollCall:
+        return RollCall(self.key, self.layout, self.leases)
 
-    def ask_drivers(self, topology: Topology | None = None) -> None:
-        if node := topology or (remembered.topology if (remembered := self.remembered_node()) else None):
-            self.health.ask(node)
+    def peek(self) -> Json | None:
+        """The stored jobs, without the lock. None if there is something to put back."""
+        with contextlib.suppress(InputError, KeyError, TypeError):
+            if (data := self.store.jobs.read()) and self.store.is_whole:
+                self._count = Count(max(data["next_id"], self._count.next_id if self._count else 1), time.time())
+                return data
+        return None
 
-    def tell_of_health(self, state: Transaction) -> None:
+    def snapshot(self) -> State:
+        """As it is stored, dead jobs and all. It needs no lock, and writes nothing."""
+        self._loaded = None
+        return self._load(None, self.roll_call()).state
+
+    def look(self) -> State:
+        """As the next change would find it."""
+        self.ask_drivers()
+        state = self.snapshot()
+        self.roll_call().settle(state)
+        self.tell_of_health(state)
+        return state
+
+    def ask_drivers(self, node: RememberedNode | None = None) -> None:
+        if node := node or self.remembered_node():
+            self.health.ask(node.topology)
+
+    def tell_of_health(self, state: State) -> None:
         """Give the engine the drivers' last answers. Only what is news becomes an event."""
+        if self.within:
+            return  # the jobs beside the enclosing one would look like outsiders
         last = self.health.last_conditions(state.topology)
         state.engine.apply(SetConditions(0, last), state.now)
         state.apply(SetConditions(0, self.health.conditions(state.topology, state.engine.running.values(), last)))
 
-    @contextlib.contextmanager
-    def transaction(self, topology: Topology | None = None, *, ask_drivers: bool = True) -> Iterator[Transaction]:
-        """Free what dead jobs held, let the caller act, start whatever fits, and save. An error saves nothing."""
-        if not self.is_mine:
-            raise InputError(
-                f"only its owner, {user_name(self._owner)}, can change this state directory", str(self.path)
-            )
-        if ask_drivers:
-            self.ask_drivers(topology)
-        with open(os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            state = self.snapshot(topology)
-            for job in state.jobs:
-                if not self.leases.is_held(job.id):
-                    state.remove(job.id)
-            self.tell_of_health(state)
-            state.apply(Schedule())
-            yield state
-            state.apply(Schedule())
-            self._save(state)
+    def change(
+        self,
+        act: Callable[[State], _Result],
+        *,
+        node: RememberedNode | None = None,
+        mine: Collection[str] = (),
+        patience: Patience = _USUAL_PATIENCE,
+    ) -> _Result:
+        """Free what dead jobs held, let the caller act, start whatever fits, and save. An error saves nothing.
 
-    def remember_node(self, topology: Topology, discovered: bool) -> None:
-        """Call within a transaction."""
-        stored = {"version": VERSION, "boot": boot_id() if discovered else None, "topology": topology.to_dict()}
-        write_atomic(self.path / "node.json", json.dumps({**stored, "stand_in": stand_in_digest()}), 0o644)
+        `node` serves if none is stored. `mine` are the jobs that this process has.
+        """
+        if self.layout.group is None:
+            self.require_owner()
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(FileNotFoundError):  # something was deleted in mid-change
+                return self._change(act, node, mine, patience)
+        return self._change(act, node, mine, patience)
 
-    def _save(self, state: Transaction) -> None:
-        if not state.decisions:
-            return
-        state.log = self.events.append(state.log, [event_of(each, state.now) for each in state.decisions])
-        write_atomic(self.path / "ledger.json", json.dumps(state.to_dict()), 0o644)
-        if any(isinstance(decision, HealthChanged) for decision in state.decisions):
-            self.health.store(state.topology, state.engine.conditions_of(0))
-        for decision in state.decisions:
-            if isinstance(decision, Started):
-                self.leases.wake(decision.job.id)
-        for job_id in set(self.leases.jobs()) - {job.id for job in state.jobs}:
-            self.leases.remove(job_id)
-        for leftover in self.path.glob(".*.tmp"):
-            leftover.unlink(missing_ok=True)
-
-    def _read(self, name: str) -> dict[str, Any]:
-        with self._reading(name):
+    def _change(
+        self, act: Callable[[State], _Result], node: RememberedNode | None, mine: Collection[str], patience: Patience
+    ) -> _Result:
+        self._mend_folders()
+        with locked(self.layout.queue, patience, with_lock_file=self.layout.group is None) as folder:
+            roll_call = self.roll_call()
+            loaded, self._loaded = self._load(node, roll_call), None
+            state, data = loaded.state, loaded.data
             try:
-                data: dict[str, Any] = json.loads((self.path / name).read_bytes())
-            except FileNotFoundError:
-                return {}
-            if data["version"] != VERSION:
-                raise InputError(f"has version {data['version']!r}; upgrade rverify to read it", str(self.path / name))
-            return data
+                roll_call.settle(state, mine)
+                self.tell_of_health(state)
+                result = act(state)
+                state.schedule(mine)
+                data = self._save(state, folder) or data
+            except BaseException:
+                for undo in reversed(state.undo):
+                    undo()
+                raise
+            self._loaded, self._count = _Loaded(data, state.node, state.rules, state), Count(state.next_id, state.now)
+            self._record_history(at_once=not mine)
+        for job_id in state.to_wake:
+            is_offered = job_id in state.engine.running and not state.has_begun(job_id)
+            if job_id not in mine or is_offered or state.is_preempted(job_id):
+                self.leases.wake(job_id)
+        return result
 
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
+    def _mend_folders(self) -> None:
+        layout = self.layout
+        if not (layout.leases.is_dir() and layout.queue.is_dir() and (layout.group is None or layout.users.is_dir())):
+            if not layout.is_mine:
+                raise self.store.lacks("its folders")
+            if self._may_create and not self.within:
+                create_private(self.path)
+                trusted_owner(self.path)
+            elif self._may_create:
+                self.path.mkdir(mode=0o700, exist_ok=True)
+            require_protected(self.path, layout.owner)
+            layout.make()
+        require_protected(self.path, layout.owner)
+
+    def _load(self, fallback: RememberedNode | None, roll_call: RollCall) -> _Loaded:
         try:
-            yield
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            cure = "Once no job runs, remove it to start afresh"
-            raise InputError(f"the file is damaged ({error!r}). {cure}", str(self.path / name)) from None
+            return self._with_jobs(self.store.jobs.read(), fallback, roll_call)
+        except DamagedError as error:
+            # One member must not be able to stop the others, and a process that has a job knows enough to go on.
+            is_mendable = self.layout.group is not None or (self._count and self._may_create)
+            if error.source != str(self.store.jobs.path) or not is_mendable:
+                raise
+            return self._with_jobs(None, fallback, roll_call)
+
+    def _with_jobs(self, data: Json | None, fallback: RememberedNode | None, roll_call: RollCall) -> _Loaded:
+        setup = self.store.setup()
+        node = self.own_node or setup.node or (fallback if self.layout.is_mine else None)
+        if node is None:
+            raise self.store.lacks("node.json")
+        rules = self.store.rules_with(setup.rules, data, node)
+        if rules is None and not self.layout.is_mine and self.layout.group is not None:
+            raise self.store.lacks("rules.json")
+        rules = self.follower.followed(rules or Rules(guessed=roll_call.has_jobs), self.layout)
+        if (
+            self._loaded
+            and data
+            and self._loaded.data is data
+            and (self._loaded.node, self._loaded.rules) == (node, rules)
+        ):
+            self._loaded.state.begin()
+            return self._loaded
+        with reading(self.store.jobs.path):
+            user_of = self.leases.user_of if self.layout.group is not None else lambda job: None
+            state = State(data or self._in_place_of_the_lost(roll_call), node, rules, user_of)
+        state.changed = data is None
+        state.next_id = max(state.next_id, self._count.next_id if self._count else 1)
+        if (
+            data
+            and rules.standing
+            and not self.follower.error
+            and json.dumps(data.get("policy")) != json.dumps(rules.policy.data)
+        ):
+            state.record([PolicyChanged()])
+        return _Loaded(data, node, rules, state)
+
+    def _in_place_of_the_lost(self, roll_call: RollCall) -> Json:
+        count = self._count or roll_call.count()
+        next_id = max(self.job_files.highest_number() + 1, count.safe_id(time.time()) if count else 1)
+        return {"jobs": [], "next_id": next_id, "log": self.events.next_segment()}
+
+    def _save(self, state: State, folder: int) -> Json | None:
+        self.store.save_setup(state.node, state.rules, folder)
+        mine = state.take_unrecorded(os.geteuid())
+        if not state.changed:
+            return None
+        state.log = self.events.append(state.log, [event_of(each, state.now) for each in state.decisions])
+        data = state.to_dict()
+        # No job outlives a crash, so this file need not.
+        self.store.jobs.write(folder, data, json.dumps(data).encode(), durable=False)
+        with contextlib.suppress(OSError):
+            if any(isinstance(decision, HealthChanged) for decision in state.decisions):
+                self.health.store(folder, state.topology, state.engine.conditions_of(0))
+        for job_id in self.leases.jobs():
+            if not state.job(job_id) and not self.leases.is_held(job_id):
+                self.leases.remove(job_id)
+        for past in () if self.within else mine:
+            with contextlib.suppress(ValueError, TypeError, AttributeError):
+                self._past.append(history.parse(past))
+        return data
+
+    def _record_history(self, at_once: bool) -> None:
+        if self._past and (at_once or time.monotonic() > self._recorded + _SECONDS_BETWEEN_RECORDINGS):
+            with contextlib.suppress(OSError, InputError):
+                history.record(self.layout.make_home("jobs").parent, self._past)
+            self._past, self._recorded = [], time.monotonic()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rverify.base.errors import RverifyError
 from rverify.local.ledger import Ledger
+from rverify.local.stored_node import RememberedNode
 from rverify.topology.drivers import processes
 from rverify.topology.drivers.answer import Answer
 from rverify.topology.drivers.readings import is_this_machine, read_gpus
@@ -20,27 +21,34 @@ _ANY_JOB = "any"
 _LAUNCHERS = ("flux-shell", "slurmstepd", "rverify")
 
 
-class ChosenNode(NamedTuple):
-    topology: Topology
-    discovered: bool  # just now
-
-
 class OutsideView(NamedTuple):
     records: Mapping[str, Topology]  # the node as the ledger remembers it, by the ledger's path
     accounts: Mapping[int, Account]
 
 
-def choose_node(ledger: Ledger) -> ChosenNode:
+def choose_node(ledger: Ledger) -> RememberedNode:
     """The remembered one, unless the machine has changed. Jobs hold GPUs by id, so it stays while any is alive."""
     remembered = ledger.remembered_node()
     if remembered and not remembered.discovered:
-        return ChosenNode(remembered.topology, False)
+        return remembered
+    if not ledger.layout.is_mine and ledger.layout.group is not None:
+        return _for_a_member(ledger, remembered)
     answers = ledger.health.ask()
     if remembered:
         is_current = remembered.is_current and not ledger.health.contradicts(remembered.topology)
         if is_current or any(map(ledger.leases.is_held, ledger.leases.jobs())):
-            return ChosenNode(remembered.topology, False)
-    return ChosenNode(joined_topology(answers, whole_node=True), True)
+            return remembered
+    return RememberedNode.just_discovered(joined_topology(answers, whole_node=True))
+
+
+def _for_a_member(ledger: Ledger, remembered: RememberedNode | None) -> RememberedNode:
+    """Members cannot store what they find. All of them go by the admin's record, unless the drivers contradict it."""
+    if remembered is None:
+        raise ledger.store.lacks("node.json")
+    answers = ledger.health.ask()
+    if ledger.health.contradicts(remembered.topology):
+        ledger.own_node = RememberedNode.just_discovered(joined_topology(answers, whole_node=True))
+    return ledger.own_node or remembered
 
 
 def look_from_outside(state_dir: Path, node: Topology, answers: Sequence[Answer]) -> OutsideView:
@@ -51,7 +59,7 @@ def look_from_outside(state_dir: Path, node: Topology, answers: Sequence[Answer]
         remembered = ledger.remembered_node()
         if remembered and (remembered.discovered or is_this_machine(remembered.topology, answers)):
             records[str(state_dir)] = remembered.topology
-            jobs = (job for job in ledger.snapshot().engine.running.values() if ledger.leases.is_held(job.id))
+            jobs = (job for job in ledger.snapshot().engine.running.values() if ledger.roll_call().is_alive(job.id))
             held = {remembered.topology.gpu(gpu).identity for job in jobs for gpu in job.grants[0].gpus}
     accounts = {}
     for gpu, device in read_gpus(node, answers).items():

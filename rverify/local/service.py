@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from rverify.base.accounts import name_of
 from rverify.base.errors import InputError
+from rverify.base.records import to_json
 from rverify.formats.events import reply_of
 from rverify.formats.history import past_job
 from rverify.formats.messages import Json, answer, read_command
 from rverify.local import history
 from rverify.local.event_log import LogPosition
+from rverify.local.job_files import Record
+from rverify.local.jobs import ledger_of, main_process
+from rverify.local.leases import JOB_ID
 from rverify.local.ledger import Ledger
-from rverify.placement.report.history import History, Window
-from rverify.placement.report.status import Reporter
+from rverify.local.lock import LockBusyError, Patience
+from rverify.local.state import State, reason_aside
+from rverify.placement.model.controls import JobControl
+from rverify.placement.report.history import History, PastJob, Window
+from rverify.placement.report.records import FinishedJob
+from rverify.placement.report.status import DriverNotes, JobNote, Reporter
 
 _POLL_SECONDS = 0.1
+_BRIEF = Patience(stopped=0.5, stuck=1, total=2)
+_FINISHED_SHOWN = 10
 
 
 class LocalService:
@@ -24,35 +36,88 @@ class LocalService:
         self._ledger = Ledger(path)
 
     def ask(self, question: str, arguments: Json) -> Json:
-        if self._ledger.is_mine:
-            with self._ledger.transaction() as state:
-                pass  # it frees what dead jobs held
-        else:
-            state = self._ledger.snapshot()
-            self._ledger.health.ask(state.topology)
-            self._ledger.tell_of_health(state)
-        return answer(Reporter(state.engine.snapshot(), state.now), question, arguments)
+        ledger, job_id = self._ledger, arguments.get("job", "")
+        ledger = ledger_of(ledger, job_id) if JOB_ID.fullmatch(job_id) else ledger
+        state, warnings = _present_state(ledger)
+        if question == "why" and not state.job(job_id) and (record := ledger.job_files.read(job_id)):
+            reply: Json = to_json(_finished(record, ledger.roll_call().is_alive))
+            return reply
+        last = ledger.job_files.last_finished(_FINISHED_SHOWN) if question in ("status", "overview") else ()
+        finished = [_finished(record, lambda job: False) for record in last]
+        notes = DriverNotes({}, ledger.follower.error, _job_notes(ledger, state), finished, warnings)
+        snapshot = state.engine.snapshot()
+        passed_by = dict.fromkeys(state.aside, JobControl(held=True))
+        controls = snapshot.controls._replace(jobs={**snapshot.controls.jobs, **passed_by})
+        snapshot = snapshot._replace(jobs=state.jobs, controls=controls)
+        return answer(Reporter(snapshot, state.now, notes=notes), question, arguments)
 
     def command(self, name: str, arguments: Json) -> Json:
-        with self._ledger.transaction() as state:
-            (decision,) = state.apply(read_command(name, arguments))
+        self._ledger.require_owner()
+        self._ledger.ask_drivers()
+        (decision,) = self._ledger.change(lambda state: state.steer(read_command(name, arguments)))
         return reply_of(decision)
 
     def move(self, arguments: Json) -> Json:
         raise InputError("only Flux can resubmit a job. Stop it, and start it again with: rverify run --pin GPU")
 
     def history(self, window: Window, with_requests: bool) -> History:
-        state, path = self._ledger.snapshot(), self._ledger.path
-        running = [past_job(state.engine, job, None) for job in state.engine.running.values()]
-        ended = history.read(path, path.stat().st_uid, window)
-        return History([*ended, *(job for job in running if window.holds(job.start, None))], state.now)
+        (state, notes), layout = _present_state(self._ledger), self._ledger.layout
+        jobs = list[PastJob]()
+        for uid in layout.residents():
+            try:
+                jobs += (job._replace(user=name_of(uid)) for job in history.read(layout.home(uid), uid, window))
+            except InputError as error:
+                if layout.group is None:
+                    raise
+                notes.append(f"the jobs of {name_of(uid)} are left out: {error}")
+        later = [past_job(state.engine, job, None) for job in state.jobs if state.has_begun(job.id)]
+        for each in state.unrecorded:
+            with contextlib.suppress(ValueError, TypeError, AttributeError):
+                later.append(history.parse(each.job))
+        return History([*jobs, *(job for job in later if window.holds(job.start, job.end))], state.now, notes)
 
     def events(self, follow: bool) -> Iterator[Json]:
-        position = LogPosition()
+        position, end = LogPosition(), self._ledger.snapshot().log
         while True:
-            end = LogPosition(*self._ledger.read()["log"])
             yield from self._ledger.events.read(position, end)
             if not follow:
                 return
             position = end
             time.sleep(_POLL_SECONDS)
+            with contextlib.suppress(KeyError, TypeError):
+                end = LogPosition(*(self._ledger.peek() or {})["log"])
+
+
+def _present_state(ledger: Ledger) -> tuple[State, list[str]]:
+    """Asking frees what dead jobs held. Where nothing can be written, that is done only for the answer."""
+    warnings = []
+    if ledger.layout.is_mine or ledger.layout.group is not None:
+        ledger.ask_drivers()
+        try:
+            return ledger.change(lambda state: state, patience=_BRIEF), []
+        except LockBusyError as error:
+            warnings += [str(error)] * error.is_stopped
+        except OSError as error:
+            warnings.append(f"{ledger.path} cannot be written ({error.strerror}), so no job can start")
+    return ledger.look(), warnings
+
+
+def _job_notes(ledger: Ledger, state: State) -> dict[str, JobNote]:
+    notes = {}
+    for job in state.jobs:
+        record, turn = ledger.job_files.read(job.id, job.user), state.turns.get(job.id)
+        reason = reason_aside(job, turn) if turn and job.id in state.aside else None
+        notes[job.id] = JobNote(
+            record.command if record else None, main_process(ledger, record) if record else None, reason
+        )
+    return notes
+
+
+def _finished(record: Record, is_alive: Callable[[str], bool]) -> FinishedJob:
+    """A list of commands is on record while it runs, and a job whose `run` was killed has no outcome."""
+    known = FinishedJob(
+        record.id, record.name, "lost", record.command, record.user, name_of(record.user), record.submitted
+    )
+    if record.outcome:
+        return known._replace(**record.outcome._asdict())
+    return known._replace(state="running") if is_alive(record.id) else known

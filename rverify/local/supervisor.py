@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rverify.base.errors import RverifyError
 
-_PASSED_ON = frozenset(
+PASSED_ON = frozenset(
     {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 )
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -44,31 +44,39 @@ def find_command(name: str) -> str:
 def supervise(command: Sequence[str], env: Mapping[str, str], on_start: Callable[[int], None]) -> Exit:
     """Run `command` to its end. The signals that it passes on stay blocked, so that the caller can clean up."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would discard the exit status
-    watched = _PASSED_ON | {signal.SIGCHLD}
+    watched = PASSED_ON | {signal.SIGCHLD}
     inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    pid = _spawn(command, env, [int(number) for number in inherited_mask])
+    pid = spawn(command, env, [int(number) for number in inherited_mask])
     on_start(pid)
     keyboard = False
     while True:
         # A GPU driver's thread may take SIGCHLD in our place, hence the time-out.
         received = signal.sigtimedwait(watched, 1)
         if received and received.si_signo != signal.SIGCHLD:
-            # The terminal signals its whole process group, so the command has had these already.
-            if received.si_code == _SI_KERNEL and received.si_signo in (signal.SIGINT, signal.SIGQUIT):
+            if is_from_keyboard(received):
                 keyboard = True
             else:
                 os.kill(pid, received.si_signo)
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
-            code = os.waitstatus_to_exitcode(status)
-            return Exit(code if code >= 0 else 128 - code, keyboard and code == -signal.SIGINT)
+            return exit_of(status, keyboard)
 
 
-def _spawn(command: Sequence[str], env: Mapping[str, str], mask: Sequence[int]) -> int:
+def is_from_keyboard(received: signal.struct_siginfo) -> bool:
+    """The terminal signals its whole process group, so the command has had these already."""
+    return received.si_code == _SI_KERNEL and received.si_signo in (signal.SIGINT, signal.SIGQUIT)
+
+
+def exit_of(wait_status: int, keyboard: bool) -> Exit:
+    code = os.waitstatus_to_exitcode(wait_status)
+    return Exit(code if code >= 0 else 128 - code, keyboard and code == -signal.SIGINT)
+
+
+def spawn(command: Sequence[str], env: Mapping[str, str], mask: Sequence[int]) -> int:
     path = find_command(command[0])
     try:
         return os.posix_spawn(path, list(command), env, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON)
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # a script with no #! line
-            return _spawn(["/bin/sh", path, *command[1:]], env, mask)
+            return spawn(["/bin/sh", path, *command[1:]], env, mask)
         raise CommandError(command[0], error.errno or errno.EACCES) from None

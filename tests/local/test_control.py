@@ -153,7 +153,7 @@ def test_a_kill_in_mid_write_loses_nothing(box):
     box.run("--", "true")
     box.do("drain", "--gpus", 1, "--reason", "fan")
     die_before_rename = (
-        "import os, sys, rverify; os.replace = lambda *_: os.kill(os.getpid(), 9);"
+        "import os, sys, rverify; os.replace = lambda *_, **__: os.kill(os.getpid(), 9);"
         "rverify.connect(state_dir=sys.argv[1]).undrain()"
     )
     assert subprocess.run([sys.executable, "-c", die_before_rename, box.state]).returncode == -9

@@ -9,13 +9,13 @@ import click
 
 from rverify.base.records import from_json
 from rverify.cli.options.target import target_options
-from rverify.cli.render.status import status_text, why_text
+from rverify.cli.render.status import finished_text, status_text, why_text
 from rverify.cli.render.svg import draw_node
 from rverify.cli.render.terminal import echo_json
 from rverify.control import Control
 from rverify.formats.messages import read_why
 from rverify.placement.report.overview import MOST_ROWS
-from rverify.placement.report.records import Status
+from rverify.placement.report.records import FinishedJob, Status
 from rverify.rspec.hostlist import Hostlist
 
 
@@ -73,7 +73,7 @@ def status_command(
 @click.argument("job")
 @target_options
 def why_command(control: Control, job: str, as_json: bool) -> None:
-    """Explain what a job wants, what is in its way, and when it should start.
+    """Explain what a job wants, what is in its way, and when it should start; or how it ended.
 
     \b
     Example:
@@ -82,6 +82,8 @@ def why_command(control: Control, job: str, as_json: bool) -> None:
     reply = control.why(job)
     if as_json:
         echo_json(reply)
+    elif "exit_status" in reply:
+        click.echo(finished_text(from_json(FinishedJob, reply)))
     else:
         click.echo(why_text(read_why(reply)))
 

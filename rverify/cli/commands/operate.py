@@ -11,10 +11,11 @@ from rverify.base.text import named_ids, plural, printable
 from rverify.base.units import format_duration
 from rverify.binding.nics import MaxHca
 from rverify.cli.options.common import IDS, Parsed
-from rverify.cli.options.policy import ID_LIST, LIMITS, MAX_HCA, MODE, limit_rules, preference_rules
+from rverify.cli.options.policy import ID_LIST, LIMITS, MAX_HCA, MODE
 from rverify.cli.options.target import target_options
 from rverify.cli.render.terminal import echo_json
 from rverify.control import Control
+from rverify.formats.policy_flags import limit_rules, preference_rules
 from rverify.placement.model.job_options import parse_amounts
 from rverify.placement.model.policy import ORDERS, SCHEDULING
 from rverify.rspec.idset import IdSet

@@ -3,105 +3,83 @@
 from __future__ import annotations
 
 import os
+import shlex
 import signal
 import sys
-from pathlib import Path
+from typing import Any
 
 import click
 
 from rverify.base.text import printable
 from rverify.base.units import parse_duration, parse_size
 from rverify.cli.options.common import IDS, PATH, Parsed
-from rverify.cli.options.policy import PolicyFlags, policy_options
-from rverify.local.directory import STATE_DIR_VARIABLE, default_state_dir
-from rverify.local.ledger import Ledger
-from rverify.local.live_node import choose_node
-from rverify.local.run import Setting, run
-from rverify.placement.model.job import DEFAULT_PRIORITY, Job
+from rverify.cli.options.policy import policy_options
+from rverify.cli.options.state_dir import state_dir_option
+from rverify.cli.render.each import ListReport, say
+from rverify.local.run import Tally, read_commands, run_each, run_one, work_of
+from rverify.local.supervisor import Exit, find_command
+from rverify.local.tickets import Work
+from rverify.orders import Order, open_tickets
+from rverify.placement.model.gpu_requests import parse_fraction, parse_models
+from rverify.placement.model.job import DEFAULT_PRIORITY
 from rverify.placement.model.job_options import parse_amounts
-from rverify.placement.model.request import ANY, Request
-from rverify.plugins.enclosing import usable_part, why_withheld
-from rverify.rspec.idset import IdSet
-from rverify.topology.reader import load_topology
+
+_SIZE, _TIME = Parsed("size", parse_size), Parsed("time", parse_duration)
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--topology", type=PATH, metavar="XML", help="The node. Default: as remembered, else this machine.")
 @policy_options
 @click.option("--sessions", type=click.IntRange(1), help="Sessions to take on each GPU. Default: 1.")
+@click.option("--gpu-fraction", type=Parsed("part", parse_fraction), help="Take this part of each GPU: 0.25 or 25%.")
 @click.option("--exclusive", is_flag=True, help="Take whole GPUs.")
 @click.option("-g", "--gpu-count", type=click.IntRange(0), default=1, help="Distinct GPUs to take. Default: 1.")
 @click.option("--cores", type=click.IntRange(0), default=0, help="Take this many cores, and bind to them.")
-@click.option("--gpu-memory", type=Parsed("size", parse_size), help="Memory to book on each GPU, such as 6G.")
+@click.option("--memory", type=_SIZE, help="Host memory to book, such as 32G.")
+@click.option("--tasks", type=click.IntRange(1, 65_535), help="Take all that this many times, for the one command.")
+@click.option("--gpu-memory", type=_SIZE, help="Memory to book on each GPU, such as 6G.")
+@click.option("--gpu-model", type=Parsed("name", parse_models), help="Only GPUs of these models: A100,H100.")
 @click.option("--resource", metavar="NAME", help="Only GPUs of this name, such as amd.com/gpu or nvidia.")
 @click.option("--needs", type=Parsed("name=amount", parse_amounts), help="Counted resources: scratch=450G.")
 @click.option("--type", "job_type", metavar="NAME", help="The job type.")
 @click.option("--priority", type=int, default=DEFAULT_PRIORITY, help="Higher goes first. Default: 16.")
-@click.option("--duration", type=Parsed("time", parse_duration), help="Expected run time, for backfill. Not enforced.")
+@click.option("--duration", type=_TIME, help="Expected run time, for backfill. Not enforced.")
+@click.option("--preemptible-after", type=_TIME, help="After this long, a job of higher priority may end it.")
 @click.option("--name", help="What `status` calls the job. Default: the command.")
 @click.option("--pin", type=IDS, help="Run on these GPUs, ahead of the queue, within the limits.")
 @click.option("--no-wait", is_flag=True, help="Exit 75 if there is no room now.")
-@click.option(
-    "--state-dir", type=PATH, envvar=STATE_DIR_VARIABLE, metavar="DIR", help="Where callers share the ledger."
-)
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run_command(
-    topology: str | None,
-    flags: PolicyFlags,
-    sessions: int | None,
-    exclusive: bool,
-    gpu_count: int,
-    cores: int,
-    gpu_memory: int | None,
-    resource: str | None,
-    needs: dict[str, int] | None,
-    job_type: str | None,
-    priority: int,
-    duration: float | None,
-    name: str | None,
-    pin: IdSet | None,
-    no_wait: bool,
-    state_dir: str | None,
-    command: tuple[str, ...],
-) -> None:
+@click.option("--detach", is_flag=True, help="Queue it, print its job id and return. See: wait, logs, cancel.")
+@click.option("--each", type=PATH, metavar="FILE", help="Run each line as a job, by the shell. Exit 1 if any fails.")
+@state_dir_option
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def run_command(command: tuple[str, ...], name: str | None, detach: bool, each: str | None, **options: Any) -> None:
     """Run a command on this node's GPUs, within their limits.
 
     It waits its turn, passes on signals, and exits as the command does. There is no daemon. Callers that share a state
-    directory share its policy: with no policy flags, the last one applies.
+    directory share its policy: with no policy flags, the last one applies. After `rverify init`, the flags narrow only
+    this job.
 
     \b
     Examples:
       rverify run --gpus 0,1,2 --max-sessions 18,15,22 --gpu-preference 2,0,1 --mode priority -- ./encode in.mp4
-      rverify run --exclusive -g 2 --cores 16 -- python train.py
+      rverify run --exclusive -g 2 --cores 16 --detach -- python train.py
+      rverify run --each sweep.txt
     """
-    if sessions and exclusive:
-        raise click.UsageError("give --sessions or --exclusive, not both")
-    given = load_topology(topology) if topology else None
-    policy = flags.resolve([given]) if given and flags.given else None  # bad flags fail before anything is made
-    ledger = Ledger(Path(state_dir) if state_dir else default_state_dir(os.environ), create=True)
-    node, discovered = (given, False) if given else choose_node(ledger)
-    policy = policy or (flags.resolve([node]) if flags.given else None)
-    ledger.health.ask(node)
-    now = ledger.health.current(node)
-    usable = usable_part(now, os.environ)
-    shared = None if exclusive or not gpu_count else sessions or 1
-    request = Request.of(
-        cores=cores,
-        gpus=gpu_count,
-        sessions=shared,
-        gpu_memory=gpu_memory,
-        resource=resource,
-        resources=needs,
-        type=job_type,
-    )
-    gpu_mask = ANY if usable.gpus == node.gpu_ids else usable.gpus.mask
-    need = request.need._replace(gpu_mask=gpu_mask, core_mask=usable.cores.mask if cores else ANY)
-    job = Job("", request._replace(need=need), (name or os.path.basename(command[0]))[:255], priority, duration)
+    order = Order(**options)
+    if bool(command) == (each is not None):
+        raise click.UsageError("give a command or --each FILE" + ", not both" * bool(command))
+    if each is not None and order.no_wait:
+        raise click.UsageError("the lines of --each wait for one another, so it takes no --no-wait")
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # leave the queue tidily while still waiting
+        if signal.getsignal(number) == signal.SIG_DFL:  # leave nothing half done
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    setting = Setting(node, discovered, policy, usable.accessible, why_withheld(now, usable, os.environ))
-    ended = run(ledger, setting, job, command, os.environ, wait=not no_wait, pin=pin, tell=_tell)
+    if each is None:
+        find_command(command[0])
+        ended = run_one(
+            open_tickets(order, dict(os.environ), _warn), work_of(command, name), detach=detach, on_wait=_tell
+        )
+    else:
+        ended = _run_list(order, each, name, detach)
     if ended.interrupted:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
@@ -109,6 +87,22 @@ def run_command(
     raise click.exceptions.Exit(ended.status)
 
 
+def _run_list(order: Order, path: str, name: str | None, detach: bool) -> Exit:
+    works, report = read_commands(path, name), ListReport()
+    if not works and detach:
+        raise click.UsageError(f"{path} lists no command, so there is no job to detach")
+    if not works:
+        report.summary(Tally(0, 0, ()))
+        return Exit(0)
+    whole = Work(works[0].name.rpartition(":")[0], shlex.join(["--each", path]))
+    tickets = open_tickets(order, dict(os.environ), _warn)
+    return run_each(tickets, works, whole, detach=detach, on_progress=report.progress, on_finish=report.summary)
+
+
+def _warn(message: str) -> None:
+    say(f"rverify: warning: {printable(message)}\n")
+
+
 def _tell(message: str) -> None:
-    if message.startswith("warning") or sys.stderr.isatty():
-        click.echo(f"rverify: {printable(message)}", err=True)
+    if os.isatty(2):
+        say(f"rverify: {printable(message)}\n")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rverify.base.text import named_ids, plural, printable, shortened
 from rverify.base.units import format_duration, format_size
 from rverify.cli.render.live_use import measured_text, use_warnings
-from rverify.cli.render.terminal import labelled, table
+from rverify.cli.render.terminal import labelled, table, verdict
 from rverify.placement.report.overview import NodeGroup, Overview
-from rverify.placement.report.records import Amounts, GpuStatus, JobStatus, Why
+from rverify.placement.report.records import Amounts, FinishedJob, GpuStatus, JobStatus, Why
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers.states import FAULT_CODES
+
+_SET_ASIDE = ("stopped", "narrowed")
 
 
 def status_text(overview: Overview) -> str:
@@ -25,6 +27,7 @@ def status_text(overview: Overview) -> str:
         blocks.append(
             labelled("error", "policy-refused", f"the policy as now written is not in force: {status.policy_error}")
         )
+    blocks += (f"{verdict('warning')}  {printable(warning)}" for warning in status.warnings)
     header = ["HOSTS", "NODES", "STATE", "GROUP", "WEIGHT", "CORES", "GPUS", "SESSIONS", "RESOURCES"]
     blocks.append(table(header, map(_group_row, overview.groups)) + _more(overview.more_groups, "groups of nodes"))
     if status.gpus:
@@ -37,30 +40,63 @@ def status_text(overview: Overview) -> str:
                 row.insert(at, measured_text(gpu))
         blocks.append(table(header, rows))
         blocks += filter(None, ["\n".join(line for gpu in status.gpus for line in _gpu_findings(gpu))])
-    if running := [_running_row(job, status.time) for job in status.jobs if job.state == "running"]:
-        blocks.append(
-            table(("RUNNING", "NAME", "USER", "TYPE", "TIME", "WHERE"), running) + _more(overview.more_running, "jobs")
-        )
-    if waiting := [_waiting_row(job, status.time) for job in status.jobs if job.state != "running"]:
+    if running := [job for job in status.jobs if job.state == "running"]:
+        header = ["RUNNING", "NAME", "USER", "TYPE", "TIME", "WHERE"]
+        listed = _job_table(header, running, [_running_row(job, status.time) for job in running])
+        blocks.append(listed + _more(overview.more_running, "jobs"))
+    if waiting := [job for job in status.jobs if job.state != "running"]:
         header = ["QUEUE", "NAME", "USER", "TYPE", "PRIORITY", "WANTS", "WAITED", "STARTS", "REASON"]
-        blocks.append(table(header, waiting) + _more(queue.pending - len(waiting), "jobs"))
+        listed = _job_table(header, waiting, [_waiting_row(job, status.time) for job in waiting])
+        blocks.append(listed + _more(queue.pending - len(waiting), "jobs"))
+    if status.finished:
+        header = ["FINISHED", "NAME", "USER", "STATE", "EXIT", "TIME", "COMMAND"]
+        blocks.append(table(header, map(_finished_row, status.finished)))
     return "\n\n".join(blocks)
+
+
+def finished_text(job: FinishedJob) -> str:
+    if job.exit_status is None:
+        lost = "is over, but its exit status is not known: the `rverify run` over it was killed"
+        fate = "is a list of commands that is still being run" if job.state == "running" else lost
+    else:
+        ran = "before it started" if job.start is None else f"after {_time_run(job)}"
+        verb = {"done": "ended", "failed": "failed"}.get(job.state, f"was {job.state}")
+        fate = f"{verb} {ran}, with exit status {job.exit_status}"
+    return f"{printable(f'job {job.id} ({job.name}) {fate}.')}\ncommand: {printable(job.command)}"
 
 
 def why_text(why: Why) -> str:
     job = why.job
     title = printable(f"job {job.id} ({job.name}) wants {job.wants}")
+    if job.command:
+        title += f"\ncommand: {printable(job.command)}\nprocess: {job.pid or 'gone'}"
     if job.reason is None:
         return f"{title}\nIt has run for {format_duration(why.time - (job.start or 0))} on {printable(_where(job))}."
     lines = [title, labelled("pending", *job.reason), ""]
     rows = [(f"{row.count:,}", shortened(row.hosts, 30), row.code, row.message) for row in why.classes]
     lines += [table(("NODES", "HOSTS", "VERDICT", "FOR EXAMPLE"), rows), ""] if rows else []
     if why.position is None:
-        return "\n".join([*lines, "It starts when an operator lets it."])
+        return "\n".join([*lines, *["It starts when an operator lets it."] * (job.reason.code not in _SET_ASIDE)])
     when = "Its start cannot be estimated: it is far back, or waits for an operator or for jobs without a time limit."
     if job.estimated_start is not None:
         when = f"It should start {_starts(job, why.time)}, if every job uses its whole time limit."
     return "\n".join([*lines, f"It is number {why.position:,} in the queue. {when}"])
+
+
+def _job_table(header: list[str], jobs: Sequence[JobStatus], rows: list[tuple[object, ...]]) -> str:
+    if not any(job.command for job in jobs):
+        return table(header, rows)
+    with_commands = ((*row, job.pid, shortened(job.command or "", 60)) for row, job in zip(rows, jobs))
+    return table([*header, "PID", "COMMAND"], with_commands)
+
+
+def _finished_row(job: FinishedJob) -> tuple[object, ...]:
+    named = (job.id, shortened(job.name, 24), shortened(job.user_name, 24))
+    return (*named, job.state, job.exit_status, _time_run(job), shortened(job.command, 60))
+
+
+def _time_run(job: FinishedJob) -> str | None:
+    return None if job.start is None or job.end is None else format_duration(max(job.end - job.start, 0))
 
 
 def _part(amounts: Amounts) -> str:

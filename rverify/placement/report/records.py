@@ -104,6 +104,23 @@ class JobStatus(NamedTuple):
     effective_priority: Optional[int] = None  # with its type's added
     user_name: Optional[str] = None
     preemptible_after: Optional[float] = None
+    command: Optional[str] = None  # these two are known only on one box
+    pid: Optional[int] = None
+
+
+class FinishedJob(NamedTuple):
+    """A job of `run` that has left the queue."""
+
+    id: str
+    name: str
+    state: str  # done, failed, cancelled, preempted or lost; running for a detached list of commands
+    command: str
+    user: int
+    user_name: str
+    submitted: float
+    exit_status: Optional[int] = None
+    start: Optional[float] = None
+    end: Optional[float] = None
 
 
 class Status(NamedTuple):
@@ -115,6 +132,8 @@ class Status(NamedTuple):
     gpus: Sequence[GpuStatus]
     jobs: Sequence[JobStatus]
     policy_error: Optional[str] = None  # why the policy as it is now written was refused
+    finished: Sequence[FinishedJob] = ()  # the latest first
+    warnings: Sequence[str] = ()
 
 
 class Why(NamedTuple):

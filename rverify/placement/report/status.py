@@ -12,7 +12,7 @@ from rverify.placement.allocate.masks import bit_count
 from rverify.placement.model.job import EXPEDITED, Job
 from rverify.placement.model.node import GpuCondition
 from rverify.placement.model.policy import parse_hosts
-from rverify.placement.model.request import Grant
+from rverify.placement.model.request import Grant, Reason
 from rverify.placement.report import records
 from rverify.placement.report.explain import Explainer
 from rverify.placement.report.forecast import forecast
@@ -23,11 +23,20 @@ from rverify.placement.schedule.view import EngineView
 _JOBS_WITH_AN_ESTIMATE = 20
 
 
+class JobNote(NamedTuple):
+    command: str | None = None
+    pid: int | None = None
+    reason: Reason | None = None  # why the driver keeps it from the queue
+
+
 class DriverNotes(NamedTuple):
     """What a driver knows, and the engine does not."""
 
     drained: Mapping[int, str] = {}  # the ranks that the resource manager has drained, with the reason
     policy_error: str | None = None
+    jobs: Mapping[str, JobNote] = {}
+    finished: Sequence[records.FinishedJob] = ()
+    warnings: Sequence[str] = ()
 
 
 class Reporter:
@@ -65,6 +74,8 @@ class Reporter:
             [gpu for rank, held in holders.items() for gpu in self._gpus(rank, held)],
             [self._job(job, starts) for job in (*here, *waiting)],
             self._notes.policy_error,
+            self._notes.finished,
+            self._notes.warnings,
         )
 
     def why(self, job_id: str) -> records.Why:
@@ -145,14 +156,18 @@ class Reporter:
 
     def _job(self, job: Job, starts: Mapping[str, float]) -> records.JobStatus:
         engine, need = self.engine, job.request.need
-        control = engine.controls.jobs.get(job.id)
+        control, note = engine.controls.jobs.get(job.id), self._notes.jobs.get(job.id, JobNote())
         known = [
             grant for grant in job.grants if grant.rank in engine.roster.nodes and grant.core_mask and grant.shares
         ]
         return records.JobStatus(
             job.id,
             job.name,
-            "running" if job.start is not None else "held" if control and control.held else "pending",
+            "running"
+            if job.start is not None
+            else "held"
+            if control and control.held and not note.reason
+            else "pending",
             need.type,
             job.priority,
             job.user,
@@ -168,10 +183,12 @@ class Reporter:
             starts.get(job.id),
             [records.GrantStatus(each.rank, each.host, str(each.cores), each.gpus, each.nics) for each in job.grants],
             all(is_local(engine, grant) for grant in known) if known else None,
-            self._explainer.reason(job) if job.start is None else None,
+            note.reason or self._explainer.reason(job) if job.start is None else None,
             job.priority + (engine.policy.job_type(need.type).priority if job.priority < EXPEDITED else 0),
             job.user_name,
             job.preemptible_after,
+            command=note.command,
+            pid=note.pid,
         )
 
 

@@ -1,0 +1,75 @@
+"""The environment of a job that has started, and the processes that carry it."""
+
+from __future__ import annotations
+
+import os
+
+from rverify.base.accounts import name_of
+from rverify.base.text import named_ids
+from rverify.binding.containers import container_variables
+from rverify.binding.nics import nic_faults
+from rverify.local import processes
+from rverify.local.beacons import sightings
+from rverify.local.directory import allocation_name
+from rverify.local.health import JOB_VARIABLE
+from rverify.local.ledger import Ledger
+from rverify.local.processes import Process
+from rverify.local.stored_jobs import gpus_held
+from rverify.local.tickets import Ticket, Tickets
+from rverify.placement.allocate.launch import grant_environment, nics_are_exported
+from rverify.rspec.idset import IdSet
+from rverify.topology.drivers.processes import variable
+
+ORIGIN_VARIABLE = "RVERIFY_JOB_STATE_DIR"
+
+
+def environment_of(ticket: Ticket, tickets: Tickets) -> dict[str, str]:
+    job, kind, terms = ticket.job, ticket.kind, tickets.terms
+    assert kind is not None
+    (grant,) = job.grants
+    node = tickets.ledger.health.current(kind.topology)
+    for fault in nic_faults(node, grant.gpus, kind.settings.nics) if nics_are_exported(kind, job.request) else ():
+        tickets.warn(fault.line)
+    return {
+        **grant_environment(node, kind, job.request, grant, terms.accessible).apply(terms.env),
+        **container_variables(node, grant.gpus, terms.accessible is not None),
+        JOB_VARIABLE: job.id,
+        ORIGIN_VARIABLE: str(tickets.ledger.origin),
+    }
+
+
+def cpus_of(ticket: Ticket) -> set[int]:
+    """Empty for a job that is not bound."""
+    (grant,) = ticket.job.grants
+    return set(ticket.kind.topology.pus_of(grant.cores)) & os.sched_getaffinity(0) if ticket.kind else set()
+
+
+def warn_of_neighbours(ticket: Ticket, tickets: Tickets) -> None:
+    """Users who each have a state directory of their own know nothing of each other's limits."""
+    ledger, mine = tickets.ledger, IdSet(ticket.job.grants[0].gpus)
+    if ledger.within or allocation_name(tickets.terms.env):
+        return
+    for other in sightings():
+        if (
+            other.uid != os.geteuid()
+            and other.ledger != ledger.key
+            and "." not in other.job
+            and mine & gpus_held(other)
+        ):
+            who = f"{name_of(other.uid)} runs a job on {named_ids('GPU', mine & gpus_held(other))} too"
+            tickets.warn(f"{who}, from another state directory. To share the limits, see: rverify init --help")
+            return
+
+
+def job_of(pid: int, ledger: Ledger) -> str | None:
+    """The job of this ledger whose environment a process started with, or that of a job within it."""
+    job = variable(pid, JOB_VARIABLE)
+    if job is None or variable(pid, ORIGIN_VARIABLE) != str(ledger.origin):
+        return None
+    return ".".join(job.split(".")[: ledger.within.count(".") + 2 if ledger.within else 1])
+
+
+def marked_processes(job: str, ledger: Ledger) -> set[Process]:
+    """It reads all of /proc."""
+    pids = (pid for pid in processes.every_pid() if pid != os.getpid() and job_of(pid, ledger) == job)
+    return set(filter(None, map(Process.of, pids)))

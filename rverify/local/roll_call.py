@@ -1,0 +1,102 @@
+"""Which jobs are alive, by the kernel's word: their leases, and their beacons where files have been deleted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import zlib
+from collections.abc import Container
+from functools import cached_property
+from math import ceil
+from pathlib import Path
+from typing import NamedTuple
+
+from rverify.base.accounts import name_of
+from rverify.base.errors import InputError
+from rverify.local.beacons import Sighting, sightings
+from rverify.local.directory import Layout
+from rverify.local.leases import Leases, number_of
+from rverify.local.state import State
+from rverify.local.stored_jobs import Turn, is_running, stand_in_job, submitted_at
+
+_SECONDS_FOR_A_REPAIR = 4
+_MOST_JOBS_A_SECOND = 1000
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+class Count(NamedTuple):
+    """No job had this number, or a higher one, at this time."""
+
+    next_id: int
+    time: float
+
+    def safe_id(self, now: float) -> int:
+        """Past all that can have been given out since."""
+        return self.next_id + _MOST_JOBS_A_SECOND * max(ceil(now - self.time), 1)
+
+
+class RollCall:
+    """It holds for one moment."""
+
+    def __init__(self, key: str, layout: Layout, leases: Leases) -> None:
+        self._key, self._layout, self._leases = key, layout, leases
+
+    @property
+    def has_jobs(self) -> bool:
+        return any(map(self._is_genuine, self._sightings))
+
+    def is_alive(self, job: str) -> bool:
+        if self._leases.is_held(job):
+            return True
+        # Each check leaves a connection that nobody accepts, so a job that has only lost its pipe is spared it.
+        has_pipe = self._leases.user_of(job) is not None
+        return any(each.job == job and (not has_pipe or self._is_genuine(each)) for each in self._sightings)
+
+    def count(self) -> Count | None:
+        for sighting in sorted(self._sightings, key=lambda each: -number_of(each.job)):
+            with contextlib.suppress(*_UNREADABLE):
+                if self._is_genuine(sighting):
+                    return Count(number_of(sighting.job) + 1, submitted_at(sighting))
+        return None
+
+    def settle(self, state: State, mine: Container[str] = ()) -> None:
+        """Remove the dead, and book again what a running job holds that the ledger has lost."""
+        for job in state.jobs:
+            if job.id not in mine and not self.is_alive(job.id):
+                state.remove(job.id)
+        for each in self._sightings:
+            if is_running(each) and each.job not in mine and not state.has_begun(each.job) and self._is_genuine(each):
+                with contextlib.suppress(*_UNREADABLE):
+                    state.put(stand_in_job(each, state.node.node.host, state.kind), Turn(None, taken=True))
+
+    @cached_property
+    def _sightings(self) -> list[Sighting]:
+        return list(sightings(self._key))
+
+    def _is_genuine(self, sighting: Sighting) -> bool:
+        return sighting.is_from(self._layout.owner, self._layout.group)
+
+
+def key_of(path: Path) -> str:
+    """What a directory's beacons begin with. It is the same once the directory has been deleted."""
+    real = path.resolve()
+    device = next(folder.stat().st_dev for folder in (real, *real.parents) if os.path.exists(folder))
+    return f"{zlib.crc32(os.fsencode(real)):08x}{device:x}"
+
+
+def await_repair(path: Path, key: str) -> None:
+    """If files are gone from under jobs, give those a moment to put back the policy and the drains."""
+    deadline = time.monotonic() + _SECONDS_FOR_A_REPAIR
+    while not all(os.path.exists(path / name) for name in ("rules.json", "node.json")):
+        if time.monotonic() > deadline or not any(sightings(key)):
+            return
+        time.sleep(0.1)
+
+
+def require_no_group_left(path: Path, key: str) -> None:
+    """A private directory in the place of a group's would hand out the GPUs that members still hold."""
+    others = sorted({name_of(each.uid) for each in sightings(key) if each.uid != os.geteuid()})
+    if others:
+        cure = "Its admin must run `rverify init --group` again"
+        raise InputError(f"the state directory was deleted under jobs of {', '.join(others)}. {cure}", str(path))

@@ -1,0 +1,121 @@
+"""What a caller brings to a ledger, and how much of it the ledger takes over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from rverify.base.errors import InputError
+from rverify.base.text import named_ids, plural
+from rverify.local.ledger import Ledger
+from rverify.local.rules import Rules
+from rverify.local.state import State
+from rverify.local.stored_node import RememberedNode
+from rverify.placement.allocate.unmatched import unmatched_rules
+from rverify.placement.model.job import DEFAULT_PRIORITY, Job
+from rverify.placement.model.node import Offer
+from rverify.placement.model.policy import Policy
+from rverify.rspec.idset import IdSet
+from rverify.verify.node import uncertain_ids
+
+
+class Terms(NamedTuple):
+    """`job` has no id yet."""
+
+    job: Job
+    node: RememberedNode
+    env: Mapping[str, str]
+    policy: Policy | None = None  # from the caller's flags
+    enclosing: Rules | None = None  # those of the job that this one runs within
+    pin: IdSet | None = None
+    wait: bool = True
+    accessible: IdSet | None = None
+    withheld: str | None = None  # what keeps the caller from some of the GPUs
+
+
+def settle(ledger: Ledger, state: State, terms: Terms) -> list[str]:
+    """Take over the caller's node and policy, as far as that is allowed. Returns warnings."""
+    if terms.pin is not None or terms.job.priority > DEFAULT_PRIORITY:
+        _require_admin(ledger, terms)
+    is_first = ledger.remembered_node() is None
+    if terms.enclosing and is_first:
+        state.set_rules(terms.enclosing)
+    warnings = list(_settle_node(ledger, state, terms.node, is_first))
+    rules, before = state.rules, summary(state)
+    is_new = terms.policy is not None and not rules.standing and terms.policy != rules.policy
+    if terms.policy is not None and is_new:
+        _require_idle(ledger, state, "policy")
+        state.set_rules(rules._replace(policy=terms.policy, guessed=False))
+        if rules.policy != Policy() and not ledger.within:
+            change = f"it had {before}, and now has {summary(state)}"
+            cure = "To keep a policy in place, use `rverify init`"
+            warnings.append(f"this run replaces the stored policy for every caller: {change}. {cure}")
+    if is_new or (warnings and not ledger.within):
+        warnings += map(str, unmatched_rules(state.engine.roster, state.engine.policy))
+    if ledger.follower.error:
+        warnings.append(f"policy-refused: the last good policy stays in force, because {ledger.follower.error}")
+    failures = ledger.health.failures
+    return warnings + [f"driver-failed: {failure}, so each GPU counts as it was last found" for failure in failures]
+
+
+def is_other_machine(node: RememberedNode, state: State) -> bool:
+    """Whether the ids that jobs hold would mean something else. An earlier release stored fewer facts of a machine."""
+    ours, stored = (
+        ([core.pus for core in each.cores], [(gpu.id, gpu.vendor, gpu.identity) for gpu in each.gpus])
+        for each in (node.topology, state.topology)
+    )
+    return ours != stored
+
+
+def _settle_node(ledger: Ledger, state: State, node: RememberedNode, is_first: bool) -> Iterator[str]:
+    is_other = is_other_machine(node, state)
+    if is_other and state.rules.standing and not node.discovered:
+        raise InputError("`rverify init` has set another topology. Leave out --topology", str(ledger.path))
+    if is_other:
+        _require_idle(ledger, state, "topology")
+    if is_other and not node.discovered:
+        yield "this run replaces the stored topology for every caller"
+    offer = _joined(state.node.offer, node.offer) if state.jobs else node.offer
+    has_news = node.topology is not state.topology and (
+        node.discovered or (not state.rules.standing and _facts(node) != _facts(state.node))
+    )
+    if is_first or is_other or has_news:
+        state.set_node(node._replace(offer=offer))
+        ledger.tell_of_health(state)
+        yield from (fault.line for fault in uncertain_ids(list(node.topology.gpus), node.topology) if not ledger.within)
+    elif offer != state.node.offer and ledger.layout.group is None:
+        state.set_node(state.node._replace(offer=offer))
+
+
+def _facts(node: RememberedNode) -> object:
+    return node.topology.node_type, node.node.cards
+
+
+def _joined(stored: Offer, brought: Offer) -> Offer:
+    """Steps of one Slurm job can each know of only a part of its shards."""
+    if not (stored.inherited and brought.inherited):
+        return stored if stored.inherited else brought
+    shares = sorted(
+        (*stored.inherited.gpus, *brought.inherited.gpus), key=lambda share: (share.id, share.sessions or 0)
+    )
+    return stored._replace(inherited=stored.inherited._replace(gpus=tuple({each.id: each for each in shares}.values())))
+
+
+def _require_idle(ledger: Ledger, state: State, what: str) -> None:
+    if state.jobs and not state.rules.guessed:
+        cure = "Leave out the policy flags to join them, change a limit with `rverify set`, or use another --state-dir"
+        raise InputError(f"{len(state.jobs)} running or waiting jobs use another {what}. {cure}", str(ledger.path))
+
+
+def _require_admin(ledger: Ledger, terms: Terms) -> None:
+    if not ledger.layout.is_mine:
+        flag = "--pin" if terms.pin is not None else f"a --priority above {DEFAULT_PRIORITY}"
+        cure = "To choose GPUs, use --gpus" if terms.pin is not None else "Ask the admin for a job type"
+        raise InputError(f"{flag} goes ahead of the queue, so it is the admin's. {cure}", str(ledger.path))
+
+
+def summary(state: State) -> str:
+    """`55 sessions on GPUs 0-2 in mode load`."""
+    gpus = [each for each in state.kind.gpus if each.enabled]
+    sessions, ids = sum(each.limit for each in gpus), IdSet(each.gpu.id for each in gpus)
+    return f"{plural(sessions, 'session')} on {named_ids('GPU', ids)} in mode {state.engine.policy.mode}"

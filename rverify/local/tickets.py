@@ -1,0 +1,255 @@
+"""The jobs that one process has in a ledger, from their submission to their end.
+
+The process is the authority on them. At each step it makes the ledger agree with what it knows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rverify.base.accounts import name_of
+from rverify.base.errors import InputError, RverifyError
+from rverify.local.job_files import Record
+from rverify.local.ledger import Ledger
+from rverify.local.lock import Patience
+from rverify.local.offers import Narrowing, accepted, narrowed
+from rverify.local.presence import Presence
+from rverify.local.processes import Process
+from rverify.local.state import NARROWED, State, reason_aside
+from rverify.local.stored_jobs import Turn, beacon_text, write_job
+from rverify.local.terms import Terms, settle
+from rverify.placement.allocate.kinds import Kind
+from rverify.placement.model.job import Job
+from rverify.placement.model.request import Reason
+from rverify.placement.report.explain import Explainer
+from rverify.placement.schedule import decisions
+from rverify.placement.schedule.commands import PinJob, Submit
+
+NO_ROOM = 75  # EX_TEMPFAIL
+
+_BRIEF = Patience(stopped=1, stuck=2, total=5)
+_ONE_PRUNING_IN = 256
+
+
+class NotPlacedError(RverifyError):
+    """`status` is 1 if the job can never run, 75 if it cannot run now, and 143 if it was cancelled in the queue."""
+
+    def __init__(self, reason: Reason, status: int, withheld: str | None = None) -> None:
+        super().__init__(reason, status, withheld)
+        self.reason, self.status, self._withheld = reason, status, withheld
+
+    def __str__(self) -> str:
+        verdict = f"{'pending' if self.status == NO_ROOM else 'denied'}  {self.reason.code}  {self.reason.message}"
+        return f"{verdict}\n{self._withheld}" if self._withheld else verdict
+
+
+class Work(NamedTuple):
+    name: str
+    command: str  # as `status` shows it
+    words: tuple[str, ...] = ()
+    line: int = 0  # in a list of commands
+
+
+@dataclass
+class Ticket:
+    work: Work
+    job: Job
+    narrowing: Narrowing | None
+    presence: Presence
+    kind: Kind | None = None  # the node under the policy, as it was when the job started
+    is_over: bool = False
+
+    @property
+    def has_started(self) -> bool:
+        return self.job.start is not None
+
+
+class Tickets:
+    def __init__(self, ledger: Ledger, terms: Terms, warn: Callable[[str], None]) -> None:
+        self.ledger, self.terms, self.warn = ledger, terms, warn
+        self.held: dict[str, Ticket] = {}
+        self.backlog: deque[Work] = deque()  # each is submitted once the one before it has started
+        self.most_at_once = 1
+        self.refusal: NotPlacedError | None = None  # why the backlog was given up
+        self.reason: Reason | None = None  # why the first job did not start at once
+        self.process = Process.of(os.getpid())
+
+    @property
+    def waiting(self) -> list[Ticket]:
+        return [ticket for ticket in self.held.values() if not ticket.has_started and not ticket.is_over]
+
+    @property
+    def wants_more(self) -> bool:
+        return bool(self.backlog) and not self.waiting and len(self.held) < self.most_at_once
+
+    def submit_first(self, work: Work, *, with_log: bool = False) -> Ticket:
+        """A job that is refused leaves nothing behind but its events."""
+        refused: list[decisions.Decision] = []
+
+        def submit(state: State) -> tuple[Ticket, list[str]]:
+            warnings = settle(self.ledger, state, self.terms)
+            ticket = self._submit(state, work, with_log)
+            if isinstance(ticket, decisions.Denied):
+                refused.append(ticket)
+                raise NotPlacedError(ticket.reason, 1, self.terms.withheld)
+            self._take_turns(state)
+            self.reason = None if ticket.has_started else _reason(state, ticket.job)
+            if self.reason and not self.terms.wait:
+                refused.extend((decisions.Queued(ticket.job), decisions.Cancelled(ticket.job)))
+                raise NotPlacedError(self.reason, NO_ROOM, self.terms.withheld)
+            return ticket, warnings
+
+        try:
+            ticket, warnings = self.ledger.change(submit, node=self.terms.node, mine=self.held)
+        except NotPlacedError:
+            with contextlib.suppress(RverifyError, OSError):  # there may be no ledger yet
+                self.ledger.change(lambda state: self._log_refusal(state, refused), patience=_BRIEF)
+            raise
+        for warning in warnings:
+            self.warn(warning)
+        return ticket
+
+    def open_list(self, work: Work) -> Presence:
+        """A list of commands is known as a job is, but holds nothing."""
+        return self.ledger.change(
+            lambda state: self._appear(state, self._named(state, work), work, True), mine=self.held
+        )
+
+    def step(self, *, ask_drivers: bool = True) -> State:
+        """Give back what is over, take what is offered, and submit more."""
+
+        def act(state: State) -> State:
+            for ticket in list(self.held.values()):
+                (self._give_back if ticket.is_over else self._reassert)(state, ticket)
+            self._take_turns(state)
+            while self.wants_more:
+                state.undo.append(lambda work=self.backlog[0]: self.backlog.appendleft(work))  # type: ignore[misc]
+                if isinstance(denied := self._submit(state, self.backlog.popleft(), False), decisions.Denied):
+                    self.refusal = NotPlacedError(denied.reason, 1, self.terms.withheld)
+                    self.backlog.clear()
+                self._take_turns(state)
+            return state
+
+        if ask_drivers:
+            self.ledger.health.ask(self.terms.node.topology)
+        try:
+            return self.ledger.change(act, node=self.terms.node, mine=self.held, patience=_BRIEF)
+        finally:
+            # Whoever next gets to change the ledger will find these dead.
+            for ticket in [ticket for ticket in self.held.values() if ticket.is_over]:
+                self.held.pop(ticket.job.id).presence.close()
+
+    def _submit(self, state: State, work: Work, with_log: bool) -> Ticket | decisions.Denied:
+        job, narrowing = self._named(state, work), None
+        if self.terms.policy is not None and state.rules.standing:
+            job, narrowing = narrowed(job, self.terms.policy, state)
+        (decision,) = state.apply(Submit(job))
+        if isinstance(decision, decisions.Denied):
+            return decision
+        job = state.engine.waiting[job.id]
+        state.turns[job.id] = Turn(self.process)
+        if self.terms.pin is not None:
+            state.apply(PinJob(job.id, gpus=str(self.terms.pin), wait=True))
+        self.held[job.id] = ticket = Ticket(work, job, narrowing, self._appear(state, job, work, with_log))
+        state.undo.append(lambda: self._forget(job.id))
+        return ticket
+
+    def _forget(self, job_id: str) -> None:
+        del self.held[job_id]
+
+    def _named(self, state: State, work: Work) -> Job:
+        """An id is never one that has left a trace, whatever the count in the ledger says."""
+        ledger, uid = self.ledger, os.geteuid()
+        while True:
+            number, state.next_id, state.changed = state.next_id, state.next_id + 1, True
+            id_ = f"{ledger.within}.{number}" if ledger.within else str(number)
+            has_trace = ledger.job_files.has(id_) or ledger.job_files.has(id_, "log") or state.job(id_)
+            if not has_trace and ledger.leases.user_of(id_) is None:
+                own = self.terms.job._replace(id=id_, name=work.name, user=uid, user_name=name_of(uid))
+                return own._replace(submitted=state.now, sequence=number)
+
+    def _appear(self, state: State, job: Job, work: Work, with_log: bool) -> Presence:
+        if int.from_bytes(os.urandom(2), "big") % _ONE_PRUNING_IN == 0:
+            self.ledger.job_files.prune(lambda other: bool(state.job(other)) or self.ledger.leases.is_held(other))
+        record = Record(job.id, job.name, work.command, os.geteuid(), job.submitted, self.process)
+        presence = Presence(self.ledger, record, beacon_text(job), with_log)
+        state.undo.append(presence.withdraw)
+        return presence
+
+    def _log_refusal(self, state: State, made: list[decisions.Decision]) -> None:
+        job = self._named(state, Work("", ""))
+        state.record(each._replace(job=each.job._replace(id=job.id)) for each in made)  # type: ignore[union-attr, call-arg, arg-type]
+
+    def _give_back(self, state: State, ticket: Ticket) -> None:
+        if ticket.has_started:
+            self._reassert(state, ticket)  # so that it enters the history as it was
+        if (outcome := ticket.presence.record.outcome) and not self.ledger.job_files.has(ticket.job.id):
+            ticket.presence.conclude(outcome)
+        ticket.presence.close()
+        if not self.ledger.leases.is_held(ticket.job.id):
+            state.remove(ticket.job.id)
+        state.undo.append(lambda: self.held.__setitem__(ticket.job.id, ticket))
+        del self.held[ticket.job.id]
+
+    def _reassert(self, state: State, ticket: Ticket) -> None:
+        own, turn = ticket.job, Turn(self.process, ticket.has_started)
+        if not ticket.is_over:
+            ticket.presence.mend()
+        known, known_turn = state.job(own.id), state.turns.get(own.id)
+        if known is own and known_turn == turn:
+            return
+        if known_turn == turn._replace(aside=NARROWED) and not accepted(state, own, None, ticket.narrowing):
+            return
+        if known and ticket.has_started:
+            own = with_news(own, known)
+        elif known and known.grants and not state.is_preempted(own.id):
+            own = with_news(own, known)._replace(start=known.start, end=known.end, grants=known.grants)
+        elif known:
+            own = with_news(own, known) if known.start is None else own
+        if not known or known_turn != turn or write_job(known) != write_job(own):
+            state.put(own, turn)
+        if not known and not ticket.has_started and self.terms.pin is not None:
+            with contextlib.suppress(InputError):
+                state.engine.apply(PinJob(own.id, gpus=str(self.terms.pin), wait=True), state.now)
+
+    def _take_turns(self, state: State) -> None:
+        while True:
+            state.schedule(self.held)
+            offered = [ticket for ticket in self.waiting if ticket.job.id in state.engine.running]
+            if not offered:
+                return
+            for ticket in offered:
+                self._take_turn(state, ticket)
+
+    def _take_turn(self, state: State, ticket: Ticket) -> None:
+        waiting, offer = ticket.job, state.engine.running[ticket.job.id]
+        is_own_work = state.offered.get(waiting.id) is offer and offer.request == waiting.request
+        job = offer if is_own_work and not ticket.narrowing else accepted(state, waiting, offer, ticket.narrowing)
+        if job is None:
+            state.put(waiting, Turn(self.process, aside=NARROWED if ticket.narrowing else None))
+            return
+        job = with_news(job, offer)
+        state.put(job, Turn(self.process, taken=True))
+        state.record([decisions.Started(job, (state.node.node,))])
+        ticket.job, ticket.kind = job, state.kind
+        ticket.presence.announce(beacon_text(job))
+
+        def undo() -> None:
+            ticket.job = waiting
+            ticket.presence.announce(beacon_text(waiting))
+
+        state.undo.append(undo)
+
+
+def with_news(own: Job, known: Job) -> Job:
+    """What the queue has decided about it, which is not the job's own to know."""
+    return own
+
+
+def _reason(state: State, job: Job) -> Reason:
+    return reason_aside(job, state.turns[job.id]) or Explainer(state.engine, state.now).reason(job)
