@@ -4,16 +4,15 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-from flux_support import scheduled_by
+from flux_support import WITH_GUESTS, as_guest, scheduled_by
 from support import write, xml
 
-GUEST = {"FLUX_HANDLE_USERID": "4242", "FLUX_HANDLE_ROLEMASK": "0x2"}
 
 
-def run_for(flux, seconds, *options, env=None):
+def run_for(flux, seconds, *options, uid=None):
     """Returns the seconds for which it ran."""
     mock = f"--setattr=system.exec.test.run_duration={seconds}s"
-    job = flux.submit_as(env, mock, *options) if env else flux.submit(mock, *options)
+    job = flux.submit_as(uid, mock, *options) if uid else flux.submit(mock, *options)
     flux.flux("job", "wait-event", "-t", 60, job, "clean")
     return float(flux.field(job, "runtime"))
 
@@ -58,17 +57,15 @@ def test_the_answer_outlives_a_reload_and_a_restart_and_replays(start, tmp_path)
 
 @pytest.mark.parametrize("private", [False, True])
 def test_a_guest_sees_what_flux_shows_them(start, private):
-    flux = start("two-socket", nodes=1, options=[f"--conf=access.private-mode={str(private).lower()}", *flux_guests()])
+    flux = start("two-socket", nodes=1, options=[f"--conf=access.private-mode={str(private).lower()}", WITH_GUESTS])
     run_for(flux, 0.1, "-g2")
-    run_for(flux, 0.1, "-g1", env=GUEST)
+    run_for(flux, 0.1, "-g1", uid=4242)
     assert len(flux.ask("usage")["rows"]) == 2
-    seen = json.loads(flux.rverify("usage", "--json", env=GUEST).stdout)
+    seen = json.loads(flux.rverify("usage", "--json", env=as_guest(4242)).stdout)
     assert [(row["key"], row["jobs"]) for row in seen["rows"]] == [("4242", 1)]
     assert ["1 job of other users" in note for note in seen["notes"]] == ([] if private else [True])
 
 
-def flux_guests():
-    return ["--conf=exec.testexec.allow-guests=true"]
 
 
 def test_jobs_of_another_scheduler_are_counted_by_their_ids(start):
