@@ -56,6 +56,9 @@ def _described(decision: Decision) -> _Described:
             for grant, node in zip(decision.job.grants, decision.nodes)
         ]
         return _about("start", decision.job, nodes=nodes)
+    if isinstance(decision, decisions.Preempted):
+        by = decision.by
+        return _about("preempt", decision.job, by=by.id, by_user=by.user, by_user_name=by.user_name)
     if isinstance(decision, decisions.Finished):
         return _about("finish", decision.job)
     if isinstance(decision, decisions.Cancelled):

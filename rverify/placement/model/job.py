@@ -30,6 +30,7 @@ class Job(NamedTuple):
     grants: tuple[Grant, ...] = ()
     user_name: str | None = None
     preemptible_after: float | None = None  # once it has run this long, a job of higher priority may end it
+    preempted_for: str | None = None  # the job for which this one has been told to end
 
     @property
     def owner(self) -> User:

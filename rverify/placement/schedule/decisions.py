@@ -26,6 +26,13 @@ class Started(NamedTuple):
     nodes: tuple[Node, ...]  # one for each grant
 
 
+class Preempted(NamedTuple):
+    """The driver must end `job`, which holds its resources until `Finish`. They are kept for `by`."""
+
+    job: Job
+    by: Job
+
+
 class Finished(NamedTuple):
     job: Job
 
@@ -99,6 +106,7 @@ Decision = Union[
     Queued,
     Denied,
     Started,
+    Preempted,
     Finished,
     Cancelled,
     Drained,

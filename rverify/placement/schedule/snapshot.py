@@ -30,3 +30,4 @@ class Snapshot(NamedTuple):
     latest_submission: float = -inf
     reserved_for: Sequence[str] = ()  # the jobs that the last pass reserved for
     learned: Learned | None = None  # by mode dense, which otherwise starts from the running jobs
+    claims: Sequence[Job] = ()  # waiting jobs as they will run, once the jobs that were preempted for them have ended
