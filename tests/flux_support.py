@@ -17,6 +17,8 @@ WITH_GUESTS = "--conf=exec.testexec.allow-guests=true"
 
 def as_guest(uid):
     return {"FLUX_HANDLE_USERID": str(uid), "FLUX_HANDLE_ROLEMASK": "0x2"}
+
+
 TOPO_GET = "flux python -c 'import flux; print(flux.Flux().rpc(\"resource.topo-get\").get_str())'"
 needs_two_cpus = pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
 needs_flux = pytest.mark.skipif(bool(FluxInstance.missing()), reason=FluxInstance.missing() or "")
@@ -38,7 +40,9 @@ class Flux:
         """One such job of another user. The instance needs WITH_GUESTS."""
         jobspec = self.instance.folder / "jobspec"
         jobspec.write_text(self.flux("submit", "--dry-run", MOCK, *args, "true"))
-        return self.out("sh", "-c", f'flux python "$0" {uid} {urgency} < "$1"', ROOT / "tests/flux/submit_as.py", jobspec)
+        return self.out(
+            "sh", "-c", f'flux python "$0" {uid} {urgency} < "$1"', ROOT / "tests/flux/submit_as.py", jobspec
+        )
 
     def start(self, *args):
         return self.submit("--wait-event=start", *args)

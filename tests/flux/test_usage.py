@@ -8,7 +8,6 @@ from flux_support import WITH_GUESTS, as_guest, scheduled_by
 from support import write, xml
 
 
-
 def run_for(flux, seconds, *options, uid=None):
     """Returns the seconds for which it ran."""
     mock = f"--setattr=system.exec.test.run_duration={seconds}s"
@@ -64,8 +63,6 @@ def test_a_guest_sees_what_flux_shows_them(start, private):
     seen = json.loads(flux.rverify("usage", "--json", env=as_guest(4242)).stdout)
     assert [(row["key"], row["jobs"]) for row in seen["rows"]] == [("4242", 1)]
     assert ["1 job of other users" in note for note in seen["notes"]] == ([] if private else [True])
-
-
 
 
 def test_jobs_of_another_scheduler_are_counted_by_their_ids(start):

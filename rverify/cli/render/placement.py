@@ -18,6 +18,7 @@ _COMPARED: dict[str, tuple[str, Callable[[Any], str]]] = {
     "placed": ("jobs placed", _count),
     "pending": ("jobs pending", _count),
     "denied": ("jobs denied", _count),
+    "preempted": ("jobs preempted", _count),
     "allocation_ratio": ("GPUs allocated", _percent),
     "peak_allocation_ratio": ("at the peak", _percent),
     "stranded_ratio": ("GPUs stranded", _percent),
@@ -44,7 +45,7 @@ def comparison_text(results: Mapping[str, Placement]) -> str:
 
 def placement_text(result: Placement, most: int | None) -> str:
     """At most `most` rows of each table."""
-    placed = [(number, job) for number, job in enumerate(result.jobs, 1) if job.state == "placed"]
+    placed = [(number, job) for number, job in enumerate(result.jobs, 1) if job.start is not None]
     blocks = []
     if placed:
         header = ("JOB", "NAME", "START", "HOSTS", "CORES", "GPUS", "NICS")
@@ -79,6 +80,8 @@ def _summary(summary: Mapping[str, Any], most: int | None) -> str:
     rows = [(gpu["host"], gpu["id"], gpu["max_sessions"], gpu["jobs"], f"{gpu['use']:.0%}") for gpu in gpus[:most]]
     lines = [table(("HOST", "GPU", "LIMIT", "JOBS", "USE"), rows) + _more(len(gpus), most, "GPU"), ""] if rows else []
     lines.append(", ".join(f"{summary[state]:,} {state}" for state in ("placed", "pending", "denied")))
+    if summary["preempted"]:
+        lines[-1] += f"; {summary['preempted']:,} of those placed ended early, by preemption"
     if summary["placed"]:
         mean, longest, makespan = (format_duration(summary[key]) for key in ("mean_wait", "max_wait", "makespan"))
         spread = "".join(f"{n}% at most {format_duration(summary[f'p{n}_wait'])}, " for n in (50, 90, 99))

@@ -20,7 +20,15 @@ if TYPE_CHECKING:
     from rverify.verify.findings import Fault, Report
 
 _BOLD, _RED, _GREEN, _YELLOW = "1", "1;31", "1;32", "1;33"
-_STYLES = {"error": _RED, "denied": _RED, "FAIL": _RED, "warning": _YELLOW, "pending": _YELLOW, "ok": _GREEN}
+_STYLES = {
+    "error": _RED,
+    "denied": _RED,
+    "FAIL": _RED,
+    "warning": _YELLOW,
+    "pending": _YELLOW,
+    "preempted": _YELLOW,
+    "ok": _GREEN,
+}
 
 
 def _styled(text: str, style: str) -> str:

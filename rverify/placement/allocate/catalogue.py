@@ -63,6 +63,10 @@ class Catalogue:
         return self._gpus_by(lambda each: each.device_limit)
 
     @cached_property
+    def enabled(self) -> int:
+        return self._gpus_by(lambda each: each.enabled).get(True, 0)
+
+    @cached_property
     def full_load(self) -> int:
         """A scale on which whole numbers keep the loads of all GPUs in order."""
         limits = self._gpus_by(lambda each: each.limit)

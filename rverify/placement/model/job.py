@@ -31,6 +31,7 @@ class Job(NamedTuple):
     user_name: str | None = None
     preemptible_after: float | None = None  # once it has run this long, a job of higher priority may end it
     preempted_for: str | None = None  # the job for which this one has been told to end
+    victims: tuple[str, ...] = ()  # the jobs that were told to end for this one
 
     @property
     def owner(self) -> User:

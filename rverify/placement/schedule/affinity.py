@@ -44,11 +44,13 @@ class Affinity:
         if not (job.affinity and job.grants):
             return []
         hosts, host = self.last_host_of_key, job.grants[0].host
-        moved = hosts.pop(job.affinity, None) != host
+        before = self.preferred_nodes(job)[-1:] if job.affinity in self._bound else ()
+        hosts.pop(job.affinity, None)
         hosts[job.affinity] = host
+        moved = job.affinity in self._bound and before != self.preferred_nodes(job)[-1:]
         if len(hosts) > _MOST_KEYS:
             del hosts[next(iter(hosts))]
-        return list(self._bound.get(job.affinity, ())) if moved else []
+        return list(self._bound[job.affinity]) if moved else []
 
     def _is_bound(self, job: Job) -> bool:
         policy = self._pool.policy

@@ -13,7 +13,7 @@ from rverify.placement.model.node import GpuCondition
 from rverify.placement.model.request import Request
 from rverify.placement.model.roster import Roster
 from rverify.placement.model.settings import overlay_of
-from rverify.placement.schedule.queue import Demand
+from rverify.placement.schedule.lanes import Demand
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet

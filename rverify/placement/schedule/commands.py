@@ -26,7 +26,7 @@ class Adopt(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """Start every job that may start now, up to `most` of them."""
+    """Start every job that may start now, and preempt for those that then can. It stops after `most` decisions."""
 
     most: float = inf
 
@@ -46,7 +46,7 @@ class Cancel(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """Drop the holds and pins that were kept for jobs that will not return."""
+    """Drop the holds, pins and claims that were kept for jobs that will not return."""
 
     jobs: Sequence[str]
 

@@ -1,19 +1,24 @@
-"""Which waiting jobs start: the first in the queue that fit, and behind a blocked one, those that do not delay it."""
+"""Moves jobs from the queue to the books, by way of a claim if others must be preempted first."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf
 
+from rverify.placement.allocate.fit import best_fit
 from rverify.placement.model.controls import JobControl
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Grant
 from rverify.placement.schedule.affinity import Affinity
+from rverify.placement.schedule.books import Books
 from rverify.placement.schedule.cluster import Cluster
-from rverify.placement.schedule.queue import Demand, Lane, Pass, Queue
-from rverify.placement.schedule.reservation import Reservation
-from rverify.placement.schedule.running import RunningJobs
+from rverify.placement.schedule.decisions import Preempted, Started
+from rverify.placement.schedule.lanes import Demand
+from rverify.placement.schedule.limits import parts_held
+from rverify.placement.schedule.queue import Queue
+from rverify.placement.schedule.search import Choice, Search
 from rverify.placement.schedule.snapshot import Snapshot
+from rverify.placement.schedule.standby import Standby
+from rverify.rspec.idset import IdSet
 
 _UNCONTROLLED = JobControl()
 
@@ -22,11 +27,15 @@ class Dispatcher:
     def __init__(self, cluster: Cluster, snapshot: Snapshot) -> None:
         self._cluster, self._pool = cluster, cluster.pool
         self.waiting: dict[str, Job] = {}
-        self.running = RunningJobs(snapshot.endless)
-        self.queue = Queue(cluster.policy, snapshot.latest_submission)
+        self.held: dict[object, int] = {}  # by user, in parts of a GPU, where the policy tells users apart
+        self.books = Books(self._pool, snapshot.endless, self._on_take, self._on_free)
+        self.queue = Queue(self._pool, self.held, snapshot.latest_submission)
+        self.standby = Standby(self._pool, self.books)
         self.affinity = Affinity(self._pool, snapshot.last_host_of_key)
-        self.reserved_for = tuple(snapshot.reserved_for)
-        self._reservation: Reservation | None = None
+        self.note_new_offer()
+        for claim in snapshot.claims:
+            self.books.claim(claim)
+            self._count(claim, 1)
         for job in snapshot.jobs:
             if job.start is None:
                 self.enqueue(job)
@@ -38,53 +47,54 @@ class Dispatcher:
     def enqueue(self, job: Job) -> None:
         """Add a waiting job, or put it where its new priority or controls say: in a lane, or aside."""
         if job.id in self.waiting:
-            self.queue.discard(self.waiting[job.id])
+            self._leave_lane(self.waiting[job.id])
         self.waiting[job.id] = job
         self.affinity.note_waiting(job)
-        if not self.withheld(job):
+        if self.withheld(job):
+            self.drop_claim(job.id)
+        elif job.id not in self.books.claims:
             self.queue.add(job, self.demand(job))
 
-    def dequeue(self, job: Job) -> None:
-        del self.waiting[job.id]
-        self.queue.discard(job)
+    def dequeue(self, job_id: str) -> None:
+        job = self.waiting.pop(job_id)
+        self._leave_lane(job)
         self.affinity.note_not_waiting(job)
 
-    def run(self, job: Job) -> bool:
-        """Book a job that has its grants. Returns whether waiting jobs have changed lanes to follow it."""
+    def drop_claim(self, job_id: str) -> None:
+        if claim := self.books.claims.get(job_id):
+            self.books.drop_claim(claim)
+            self._count(claim, -1)
+
+    def run(self, job: Job) -> None:
+        """Book a job that has its grants."""
         self._occupy(job)
         self._pool.learn(job.request, job.grants)
-        followers = self.affinity.note_running(job)
-        for follower in followers:
+        for follower in self.affinity.note_running(job):
             self.enqueue(self.waiting[follower])
-        return bool(followers)
 
     def replace_running(self, old: Job, new: Job | None) -> None:
         """`new` is the same job with another end or fewer grants, or None once it has ended."""
-        if self._reservation:
-            self._reservation.note_end(old)
-        self._pool.free(old.grants)
-        self.running.replace(old, new)
+        self.books.replace(old, new)
+        self.standby.discard(old)
+        self._count(old, -1)
         if new:
-            self._take(new)
+            self.standby.add(new)
+            self._count(new, 1)
 
-    def forget_reservation(self) -> None:
-        """What the nodes offer has changed."""
-        self._reservation = None
-
-    def reservations(self) -> list[tuple[Job, Reservation]]:
-        """Those of the jobs that the last pass found blocked, as things stand now."""
-        jobs = (self.waiting[job_id] for job_id in self.reserved_for if job_id in self.waiting)
-        found = ((job, self._reserve(self.demand(job))) for job in jobs if not self.withheld(job))
-        return [(job, reservation) for job, reservation in found if reservation]
+    def note_new_offer(self) -> None:
+        """Nodes or GPUs have been drained, or have returned."""
+        self.standby.note_changed(self._pool.everyone)
+        self.search = Search(self._pool, self.books, self.queue, self.standby, self.affinity)
 
     def withheld(self, job: Job) -> str | None:
         """The reason code, if the job waits for an operator and not for resources."""
-        control = self._cluster.controls.jobs.get(job.id, _UNCONTROLLED)
+        policy, control = self._cluster.policy, self._cluster.controls.jobs.get(job.id, _UNCONTROLLED)
         if control.held:
             return "held"
-        scheduling = self._cluster.policy.scheduling
-        approved = control.pin or (scheduling == "semi-automatic" and control.released)
-        return None if scheduling == "automatic" or approved else scheduling
+        if job.request.need.type and not policy.job_type(job.request.need.type).is_open_to(job.owner):
+            return "job-type"
+        approved = control.pin or (policy.scheduling == "semi-automatic" and control.released)
+        return None if policy.scheduling == "automatic" or approved else policy.scheduling
 
     def demand(self, job: Job) -> Demand:
         pin = self._cluster.controls.jobs.get(job.id, _UNCONTROLLED).pin
@@ -94,71 +104,92 @@ class Dispatcher:
             else Demand(job.request, self.affinity.required_nodes(job))
         )
 
-    def schedule(self, now: float, most: float) -> list[Job]:
-        started: list[Job] = []
-        blocked: set[Lane] = set()
-        walk, first = Pass(self.queue), None
-        self.reserved_for = ()
-        while len(started) < most and len(blocked) <= self._cluster.policy.backfill_depth:
-            job, lane = walk.pop() or (None, None)
-            if job is None or lane is None:
-                break
-            grants = self._pool.choose(lane.demand.request, self._places(job, lane.demand))
-            if grants and first:
-                grants = self._backfill(job, lane, grants, first, now, walk)
-            elif not grants and first is None and (first := self._reserve(lane.demand)):
-                self.reserved_for = (job.id,)
-            if not grants:
-                blocked.add(lane)
-                continue
-            self.dequeue(job)
-            job = job._replace(
-                grants=tuple(grants), start=now, end=None if job.duration is None else now + job.duration
-            )
-            started.append(job)
-            if self.run(job):
-                walk, first = Pass(self.queue), None
-            else:
-                walk.put_back(lane)
-        if not self.reserved_for and len(started) < most:
-            self._reservation = None
-        return started
+    def schedule(self, now: float, most: float) -> list[Started | Preempted]:
+        decisions: list[Started | Preempted] = []
+        for claim in list(self.books.claims.values()):
+            if len(decisions) < most and claim.id in self.waiting:
+                decisions += self._settle(claim, now)
+        if ripened := self.standby.ripen(now):
+            self.search.sleepers.note_freed(ripened)
+        while len(decisions) < most and (choice := self.search.next(now)):
+            decisions += self._preempt(choice, now) if choice.victims else [self._start(choice.job, choice.grants, now)]
+        return decisions
 
-    def _reserve(self, demand: Demand) -> Reservation | None:
-        """None if no job's end can make room, as when what it needs is drained: then nothing can delay it."""
-        held = self._reservation
-        if held is None or held.demand != demand:
-            held = Reservation(self._pool, self.running, demand)
-        held.settle()
-        if not held.is_possible:
-            return None
-        self._reservation = held
-        return held
+    def _start(self, job: Job, grants: Sequence[Grant], now: float) -> Started:
+        self.dequeue(job.id)
+        job = _running(job, grants, now)
+        self.run(job)
+        nodes = self._cluster.roster.nodes
+        return Started(job, tuple(nodes[grant.rank] for grant in grants))
 
-    def _backfill(
-        self, job: Job, lane: Lane, grants: list[Grant], first: Reservation, now: float, walk: Pass
-    ) -> list[Grant] | None:
-        window = first.time - now if first.time < inf else -1
-        if job.duration is not None and job.duration <= window:
-            return grants
-        if lane.demand not in first.refused:
-            beside = self._pool.choose(lane.demand.request, self._places(job, lane.demand), first.veto())
-            if beside:
-                return beside
-            first.refused.add(lane.demand)
-        shorter = lane.first_within(window)
-        if shorter:
-            walk.put_back(lane, shorter)
-        return None
+    def _preempt(self, choice: Choice, now: float) -> list[Preempted]:
+        job = choice.job._replace(victims=(*choice.job.victims, *(victim.id for victim in choice.victims)))
+        victims = [victim._replace(preempted_for=job.id) for victim in choice.victims]
+        ending = self.books.ending.on_any(grant.rank for grant in choice.grants)
+        claim = _running(job, choice.grants, now)._replace(victims=tuple(dict.fromkeys((*job.victims, *ending))))
+        for victim in choice.victims:
+            self.standby.discard(victim)
+        self.books.claim(claim, victims)
+        self._count(claim, 1)
+        self.enqueue(job)
+        return [Preempted(victim, job) for victim in victims]
 
-    def _places(self, job: Job, demand: Demand) -> Sequence[int]:
-        return (*(place & demand.within for place in self.affinity.preferred_nodes(job)), demand.within)
+    def _settle(self, claim: Job, now: float) -> list[Started]:
+        """Start a job whose victims have gone. If its place is no longer to be had, it queues again."""
+        is_in_service = all(map(self._is_in_service, claim.grants))
+        if is_in_service and self.books.awaited(claim):
+            return []
+        self.drop_claim(claim.id)
+        job = self.waiting[claim.id]
+        job = job._replace(victims=job.victims or claim.victims)
+        grants = [self._granted_again(grant) for grant in claim.grants] if is_in_service else []
+        found = [grant for grant in grants if grant]
+        if len(found) == len(claim.grants) and parts_held(found) <= self.queue.limits.headroom(job.owner):
+            return [self._start(job, found, now)]
+        self.enqueue(job)
+        return []
+
+    def _is_in_service(self, grant: Grant) -> bool:
+        if not self._pool.open >> grant.rank & 1:
+            return False
+        state = self._pool.state(grant.rank)
+        indexes = [state.kind.index_of.get(gpu) for gpu in grant.gpus]
+        return all(index is not None and not state.outside.drained >> index & 1 for index in indexes)
+
+    def _granted_again(self, grant: Grant) -> Grant | None:
+        """Under the policy as it is now."""
+        need = grant.need._replace(core_mask=grant.core_mask, gpu_mask=IdSet(grant.gpus).mask)
+        fit = best_fit(self._pool.state(grant.rank), need)
+        return fit and grant._replace(core_mask=fit.cores, shares=fit.shares)
 
     def _occupy(self, job: Job) -> None:
-        self._take(job)
-        self.running.add(job)
+        self.books.add(job)
+        self.standby.add(job)
+        self._count(job, 1)
 
-    def _take(self, job: Job) -> None:
-        if self._reservation:
-            self._reservation.note_start(job)
-        self._pool.take(job.grants)
+    def _leave_lane(self, job: Job) -> None:
+        if lane := self.queue.discard(job):
+            self.search.parts.discard(lane)
+            self.search.sleepers.discard(lane)
+
+    def _count(self, job: Job, sign: int) -> None:
+        if self.queue.tells_users_apart and (parts := parts_held(job.grants)):
+            user = job.owner.key
+            self.held[user] = self.held.get(user, 0) + sign * parts
+            if not self.held[user]:
+                del self.held[user]
+            self.queue.note_holdings(user)
+
+    def _on_take(self, booking: Job, nodes: int) -> None:
+        self.standby.note_changed(nodes)
+        self.search.parts.note_start(booking, nodes)
+        self.search.sleepers.note_taken(grant.rank for grant in booking.grants)
+
+    def _on_free(self, booking: Job, nodes: int) -> None:
+        self.standby.note_changed(nodes)
+        self.search.parts.note_end(booking, nodes)
+        self.search.sleepers.note_freed(nodes)
+
+
+def _running(job: Job, grants: Sequence[Grant], now: float) -> Job:
+    return job._replace(grants=tuple(grants), start=now, end=None if job.duration is None else now + job.duration)

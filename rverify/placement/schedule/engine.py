@@ -43,8 +43,8 @@ class Engine(EngineView):
     @_handles(commands.Submit)
     def _submit(self, command: commands.Submit, now: float) -> _Decisions:
         job = command.job
-        if reason := self.why_never(job.request):
-            self._set_job_control(job.id, None)
+        if reason := self.why_denied(job):
+            self._forget(commands.Forget([job.id]), now)
             return [decisions.Denied(job, reason)]
         request = job.request.under(self.policy)
         job = self._numbered(job if request is job.request else job._replace(request=request))
@@ -62,10 +62,10 @@ class Engine(EngineView):
 
     @_handles(commands.Schedule)
     def _schedule(self, command: commands.Schedule, now: float) -> _Decisions:
-        started = [] if self.controls.paused else self._dispatcher.schedule(now, command.most)
-        self._forget(commands.Forget([job.id for job in started]), now)
-        nodes = self.roster.nodes
-        return [decisions.Started(job, tuple(nodes[grant.rank] for grant in job.grants)) for job in started]
+        made = [] if self.controls.paused else self._dispatcher.schedule(now, command.most)
+        if self.controls.jobs:
+            self._forget(commands.Forget([each.job.id for each in made if isinstance(each, decisions.Started)]), now)
+        return made
 
     @_handles(commands.Finish)
     def _finish(self, command: commands.Finish, now: float) -> _Decisions:
@@ -80,14 +80,17 @@ class Engine(EngineView):
     @_handles(commands.Cancel)
     def _cancel(self, command: commands.Cancel, now: float) -> _Decisions:
         job = self.waiting_job(command.job)
-        self._dispatcher.dequeue(job)
+        self._dispatcher.dequeue(job.id)
+        self._dispatcher.drop_claim(job.id)
         if not command.may_return:
             self._set_job_control(job.id, None)
         return [decisions.Cancelled(job)]
 
     @_handles(commands.Forget)
     def _forget(self, command: commands.Forget, now: float) -> _Decisions:
-        for job_id in command.jobs if self.controls.jobs else ():
+        for job_id in command.jobs:
+            if job_id not in self.waiting:
+                self._dispatcher.drop_claim(job_id)
             self._set_job_control(job_id, None)
         return []
 
@@ -121,13 +124,14 @@ class Engine(EngineView):
         )
         conditions = {rank: snapshot.conditions[rank] for rank in same}
         jobs = tuple(following_their_cards(snapshot.jobs, before, command.nodes))
-        self._load(snapshot._replace(nodes=command.nodes, jobs=jobs, conditions=conditions))
+        claims = tuple(following_their_cards(snapshot.claims, before, command.nodes))
+        self._load(snapshot._replace(nodes=command.nodes, jobs=jobs, claims=claims, conditions=conditions))
         return []
 
     @_handles(commands.SetDown)
     def _set_down(self, command: commands.SetDown, now: float) -> _Decisions:
         if command.ranks != self._cluster.down:
-            self._dispatcher.forget_reservation()
+            self._dispatcher.note_new_offer()
         self._cluster.set_down(command.ranks)
         return []
 
@@ -138,7 +142,7 @@ class Engine(EngineView):
             return []
         before, sound = self.conditions_of(node.rank), GpuCondition()
         if self._cluster.set_conditions(node.rank, command.conditions):
-            self._dispatcher.forget_reservation()
+            self._dispatcher.note_new_offer()
         return [
             decisions.HealthChanged(node.host, card, problem)
             for card in node.cards
@@ -205,7 +209,7 @@ class Engine(EngineView):
 
     def _steer(self, controls: Controls) -> None:
         if self._cluster.set_controls(controls):
-            self._dispatcher.forget_reservation()
+            self._dispatcher.note_new_offer()
 
     def _control_of(self, job_id: str) -> JobControl:
         return self.controls.jobs.get(job_id, JobControl())
@@ -216,6 +220,7 @@ class Engine(EngineView):
         others = {other: each for other, each in self.controls.jobs.items() if other != job_id}
         self._steer(self.controls._replace(jobs=others if control is None else {**others, job_id: control}))
         if job_id in self.waiting:
+            self._dispatcher.drop_claim(job_id)
             self._dispatcher.enqueue(self.waiting[job_id])
 
     def _numbered(self, job: Job) -> Job:

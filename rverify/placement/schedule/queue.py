@@ -1,166 +1,115 @@
-"""Waiting jobs, kept so that a scheduling pass costs the same however many there are.
-
-Jobs that ask for the same thing share a lane. If the first job of a lane does not fit, none of the others does, so a
-pass looks at lanes and not at jobs.
-"""
+"""Waiting jobs in their lanes, kept so that a scheduling pass costs the same however many there are."""
 
 from __future__ import annotations
 
 import heapq
-from bisect import bisect_left, insort
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from math import inf
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
 
-from rverify.placement.model.job import EXPEDITED, Job
-from rverify.placement.model.policy import Policy
-from rverify.placement.model.request import Request
-
-_SEARCHED_IN_ORDER = 64
-_PINNED, _EXPEDITED, _OVERDUE, _ORDINARY = range(4)
-
-Key = tuple[Any, ...]
-
-
-class Demand(NamedTuple):
-    """All that decides whether a job fits."""
-
-    request: Request
-    within: int  # the nodes that a pin or a required affinity leaves
-    pinned: bool = False
-
-
-class Lane:
-    """Each list is sorted with its first job last, where removing it is cheap."""
-
-    def __init__(self, demand: Demand) -> None:
-        self.demand = demand
-        self.by_priority: list[tuple[float, int, Job]] = []
-        self.by_age: list[tuple[float, int, Job]] = []
-        self.by_duration: list[tuple[float, int, Job]] = []
-
-    def entries(self, job: Job) -> Iterator[tuple[list[tuple[float, int, Job]], tuple[float, int]]]:
-        yield self.by_priority, (job.priority, -job.sequence)
-        yield self.by_age, (-job.submitted, -job.sequence)
-        yield self.by_duration, (-(inf if job.duration is None else job.duration), -job.sequence)
-
-    def first_within(self, seconds: float) -> Job | None:
-        """A job that lasts no longer than this: the first if one is near the front, else the shortest."""
-        if -self.by_duration[-1][0] > seconds:
-            return None
-        front = (entry[2] for entry in reversed(self.by_priority[-_SEARCHED_IN_ORDER:]))
-        return next(
-            (job for job in front if job.duration is not None and job.duration <= seconds), self.by_duration[-1][2]
-        )
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.model.job import Job
+from rverify.placement.schedule.lanes import Demand, Lane
+from rverify.placement.schedule.limits import Limits
+from rverify.placement.schedule.order import Order
 
 
 class Queue:
-    def __init__(self, policy: Policy, latest_submission: float = -inf) -> None:
-        self._policy = policy
-        self._lanes: dict[Demand, Lane] = {}
+    """`held` is what each user holds."""
+
+    def __init__(self, pool: Pool, held: Mapping[object, int], latest_submission: float) -> None:
+        self.lanes: dict[int, Lane] = {}  # by slot
+        self.order = Order(pool.policy, self.lanes, held, latest_submission)
+        self.limits = Limits(pool, self.order, held)
+        self.tells_users_apart = bool(self.limits) or pool.policy.order == "fair"
+        self._max_wait = pool.policy.max_wait
+        self._lane_for: dict[tuple[Demand, object], Lane] = {}
         self._lane_of: dict[str, Lane] = {}
-        self._backlog: Counter[str | None] = Counter()
-        self.latest_submission = latest_submission
+        self._all = self._over_limit = self._moved = self._renewed = 0
+        self._not_yet_overdue: list[tuple[float, int]] = []  # a heap of times of submission and slots
 
     def __len__(self) -> int:
         return len(self._lane_of)
 
-    def add(self, job: Job, demand: Demand) -> None:
-        lane = self._lanes.get(demand) or self._lanes.setdefault(demand, Lane(demand))
-        self._lane_of[job.id] = lane
-        self._backlog[job.request.need.type] += 1
-        self.latest_submission = max(self.latest_submission, job.submitted)
-        for jobs, key in lane.entries(job):
-            insort(jobs, (*key, job))
+    def lane_of(self, job: Job) -> Lane | None:
+        return self._lane_of.get(job.id)
 
-    def discard(self, job: Job) -> None:
+    def add(self, job: Job, demand: Demand) -> None:
+        user = job.owner.key if self.tells_users_apart else None
+        lane = self._lane_of[job.id] = self._lane_for.get((demand, user)) or self._open(demand, user, job)
+        lane.add(job)
+        self._moved |= self.order.follow_backlog(job.request.need.type, 1)
+        if job.submitted > self.order.latest_submission:
+            self._age(job.submitted)
+        if job is lane.by_priority[-1][2] or job is lane.oldest:
+            self._renew(lane)
+        elif job is lane.by_duration[-1][2]:
+            self._renewed |= lane.bit
+
+    def discard(self, job: Job) -> Lane | None:
+        """Returns the job's lane if that is now gone."""
         lane = self._lane_of.pop(job.id, None)
         if lane is None:
-            return
-        self._backlog[job.request.need.type] -= 1
-        for jobs, key in lane.entries(job):
-            del jobs[bisect_left(jobs, key)]
-        if not lane.by_age:
-            del self._lanes[lane.demand]
+            return None
+        was_in_front = job is lane.first or job is lane.oldest
+        lane.remove(job)
+        self._moved |= self.order.follow_backlog(job.request.need.type, -1)
+        if lane.by_age:
+            if was_in_front:
+                self._renew(lane)
+            return None
+        del self.lanes[lane.slot], self._lane_for[lane.demand, lane.user]
+        self._all ^= lane.bit
+        self.order.close(lane)
+        self.limits.close(lane)
+        return lane
 
-    def lanes(self) -> Iterable[Lane]:
-        return self._lanes.values()
+    def note_holdings(self, user: object) -> None:
+        self._moved |= self.order.follow_user(user)
+        self.limits.note(user)
 
-    def first(self, lane: Lane) -> Job:
-        oldest, best = lane.by_age[-1][2], lane.by_priority[-1][2]
-        return oldest if self._is_overdue(oldest) and best.priority < EXPEDITED else best
+    def eligible(self) -> int:
+        """The lanes that are within their user's limit."""
+        over = self.limits.over()
+        self._moved |= over ^ self._over_limit
+        self._over_limit = over
+        return self._all ^ over
 
-    def key(self, job: Job, lane: Lane) -> Key:
-        """A job's place in the queue, before `type_rank` is put in as the second part."""
-        if lane.demand.pinned or job.priority >= EXPEDITED:
-            return (_PINNED if lane.demand.pinned else _EXPEDITED, -job.priority, job.sequence)
-        if self._is_overdue(job):
-            return (_OVERDUE, job.submitted, job.sequence)
-        return (_ORDINARY, -job.priority - self._policy.job_type(job.request.need.type).priority, job.sequence)
+    def take_moved(self) -> int:
+        """The lanes whose place in the order, or whose being eligible, has changed since the last call."""
+        moved, self._moved = self._moved, 0
+        return moved
 
-    def ranked(self, key: Key, job_type: str | None, gone: int = 0) -> Key:
-        """The whole key, once `gone` more jobs of that type have left."""
-        order, rank = self._policy.order, 0
-        if key[0] == _ORDINARY and order == "backlog":
-            rank = gone - self._backlog[job_type]
-        elif key[0] == _ORDINARY and order == "latest-stage":
-            rank = -self._policy.job_type(job_type).stage
-        return (key[0], rank, *key[1:])
+    def take_renewed(self) -> int:
+        """The lanes that have got another first job, or a shorter one, since the last call."""
+        renewed, self._renewed = self._renewed, 0
+        return renewed
 
     def in_order(self) -> Iterator[Job]:
-        """The jobs in the order in which they would be served."""
-        streams: dict[str | None, list[Iterator[tuple[Key, Job]]]] = {}
-        for lane in self._lanes.values():
-            streams.setdefault(lane.demand.request.need.type, []).append(self._lane_in_order(lane))
-        merged = {job_type: heapq.merge(*lanes) for job_type, lanes in streams.items()}
-        fronts = {job_type: next(stream) for job_type, stream in merged.items()}
-        gone: Counter[str | None] = Counter()
-        while fronts:
-            job_type = min(fronts, key=lambda name: self.ranked(fronts[name][0], name, gone[name]))
-            yield fronts.pop(job_type)[1]
-            gone[job_type] += 1
-            following = next(merged[job_type], None)
-            if following:
-                fronts[job_type] = following
+        return self.order.jobs(lambda lane: self.limits.cost(lane.demand))
 
-    def _lane_in_order(self, lane: Lane) -> Iterator[tuple[Key, Job]]:
-        def run(entries: list[tuple[float, int, Job]], overdue: bool) -> Iterator[tuple[Key, Job]]:
-            for _, _, job in reversed(entries):
-                if overdue and not self._is_overdue(job):
-                    return
-                key = self.key(job, lane)
-                if (key[0] == _OVERDUE) == overdue:
-                    yield key, job
+    def _open(self, demand: Demand, user: object, job: Job) -> Lane:
+        bit = ~self._all & self._all + 1
+        lane = self._lane_for[demand, user] = Lane(bit.bit_length() - 1, demand, user, job)
+        self.lanes[lane.slot] = lane
+        self._all |= bit
+        self.order.open(lane)
+        self.limits.open(lane)
+        return lane
 
-        return heapq.merge(run(lane.by_age, True), run(lane.by_priority, False))
+    def _renew(self, lane: Lane) -> None:
+        self.order.choose_first(lane)
+        self.limits.note(lane.user)
+        self._moved |= lane.bit
+        self._renewed |= lane.bit
+        if len(self._not_yet_overdue) > 2 * len(self.lanes) + 64:
+            young = (each for each in self.lanes.values() if not self.order.is_overdue(each.oldest))
+            self._not_yet_overdue = sorted((each.oldest.submitted, each.slot) for each in young)
+        elif not self.order.is_overdue(lane.oldest):
+            heapq.heappush(self._not_yet_overdue, (lane.oldest.submitted, lane.slot))
 
-    def _is_overdue(self, job: Job) -> bool:
-        """Nothing starves: jobs submitted more than `max_wait` after this one no longer go before it."""
-        return self.latest_submission - job.submitted > self._policy.max_wait
-
-
-class Pass:
-    """One walk over the lanes, best job first. A lane that is not put back is passed over."""
-
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
-        self._heaps: dict[str | None, list[tuple[Key, Job, Lane]]] = {}
-        for lane in queue.lanes():
-            self.put_back(lane)
-
-    def put_back(self, lane: Lane, job: Job | None = None) -> None:
-        if lane.by_age:
-            job = job or self._queue.first(lane)
-            heap = self._heaps.setdefault(job.request.need.type, [])
-            heapq.heappush(heap, (self._queue.key(job, lane), job, lane))
-
-    def pop(self) -> tuple[Job, Lane] | None:
-        heaps = self._heaps
-        if not heaps:
-            return None
-        job_type = min(heaps, key=lambda name: self._queue.ranked(heaps[name][0][0], name))
-        _, job, lane = heapq.heappop(heaps[job_type])
-        if not heaps[job_type]:
-            del heaps[job_type]
-        return job, lane
+    def _age(self, latest_submission: float) -> None:
+        self.order.latest_submission = latest_submission
+        overdue = set()
+        while self._not_yet_overdue and latest_submission - self._not_yet_overdue[0][0] > self._max_wait:
+            overdue.add(heapq.heappop(self._not_yet_overdue)[1])
+        for slot in overdue & self.lanes.keys() if overdue else ():
+            self._renew(self.lanes[slot])

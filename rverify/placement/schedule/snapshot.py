@@ -28,6 +28,5 @@ class Snapshot(NamedTuple):
     endless: bool = False  # a job without a duration never ends, as in a simulation; otherwise its end is unknown
     last_sequence: int = 0
     latest_submission: float = -inf
-    reserved_for: Sequence[str] = ()  # the jobs that the last pass reserved for
     learned: Learned | None = None  # by mode dense, which otherwise starts from the running jobs
     claims: Sequence[Job] = ()  # waiting jobs as they will run, once the jobs that were preempted for them have ended

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
+from math import inf
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -16,10 +18,12 @@ from rverify.placement.model.node import GpuCondition
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import ANY, Reason, Request
 from rverify.placement.model.roster import Roster
+from rverify.placement.model.users import User, format_gpus
 from rverify.placement.schedule.cluster import Cluster
 from rverify.placement.schedule.decisions import RemainingWork, Target
 from rverify.placement.schedule.dispatcher import Dispatcher
-from rverify.placement.schedule.queue import Demand
+from rverify.placement.schedule.lanes import Demand
+from rverify.placement.schedule.limits import parts_held
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.schedule.steering import remaining_work, target_of
 
@@ -30,7 +34,17 @@ class Reserved(NamedTuple):
     job: Job
     demand: Demand
     time: float
-    after: Job | None  # the job whose end makes room
+    after: Job  # the job whose end makes room
+    nodes: int  # a mask of those among which it is kept
+
+
+class Allowance(NamedTuple):
+    """A waiting job under its user's limit, in parts of a GPU."""
+
+    wanted: int  # at least
+    held: int
+    limit: float
+    kept_for: Job | None  # an overdue job of the user's, which it may not overtake
 
 
 class EngineView:
@@ -53,10 +67,10 @@ class EngineView:
             cluster.down,
             dict(cluster.conditions),
             dict(self.last_host_of_key),
-            dispatcher.running.endless,
+            dispatcher.books.ends.endless,
             self._last_sequence,
-            dispatcher.queue.latest_submission,
-            dispatcher.reserved_for,
+            dispatcher.queue.order.latest_submission,
+            claims=tuple(self.claims.values()),
             learned=cluster.pool.learned(),
         )
 
@@ -87,7 +101,12 @@ class EngineView:
 
     @property
     def running(self) -> Mapping[str, Job]:
-        return MappingProxyType(self._dispatcher.running.by_id)
+        return MappingProxyType(self._dispatcher.books.running)
+
+    @property
+    def claims(self) -> Mapping[str, Job]:
+        """Waiting jobs as they will run, once the jobs that were preempted for them have ended."""
+        return MappingProxyType(self._dispatcher.books.claims)
 
     @property
     def last_host_of_key(self) -> Mapping[str, str]:
@@ -96,10 +115,10 @@ class EngineView:
     @property
     def queue_length(self) -> int:
         """The waiting jobs, without those that wait for an operator."""
-        return len(self._dispatcher.queue)
+        return len(self._dispatcher.queue) + len(list(self._claimants()))
 
     def state_of(self, rank: int) -> State:
-        return self._cluster.pool.state(rank)
+        return self._dispatcher.books.state_without_claims(rank)
 
     def drain_reasons(self, rank: int) -> Mapping[int, str]:
         return self._cluster.drain_reasons(rank)
@@ -116,14 +135,53 @@ class EngineView:
 
     def in_order(self) -> Iterator[Job]:
         """The queue, in the order in which it would be served."""
-        return self._dispatcher.queue.in_order()
+        return chain(self._claimants(), self._dispatcher.queue.in_order())
 
     def next_to_end(self) -> Job | None:
-        job = self._dispatcher.running.after()
-        return job if job and job.end is not None else None
+        return self._dispatcher.books.next_to_end()
+
+    def next_preemptible(self) -> float | None:
+        """The next time at which a running job may be preempted, if any job waits. A pass is due then."""
+        return self._dispatcher.standby.next_to_ripen if self._dispatcher.queue and not self.controls.paused else None
+
+    def awaited_by(self, job: Job) -> list[Job]:
+        """The preempted jobs that must end before it starts."""
+        return self._dispatcher.books.awaited(self.claims[job.id]) if job.id in self.claims else []
 
     def reservations(self) -> list[Reserved]:
-        return [Reserved(job, each.demand, each.time, each.after) for job, each in self._dispatcher.reservations()]
+        """In the order of the queue."""
+        return [
+            Reserved(part.first.first, guard.demand, guard.time, guard.after, guard.nodes)
+            for part in self._dispatcher.search.reserving()
+            if part.first and (guard := part.guard) and guard.after
+        ]
+
+    def held_by(self, user: User) -> int:
+        """In parts of a GPU, with claims. It is counted only if the policy has limits or the order is fair."""
+        return self._dispatcher.held.get(user.key, 0)
+
+    def allowance(self, job: Job) -> Allowance | None:
+        """None if no limit applies to the job."""
+        queue = self._dispatcher.queue
+        lane, limits = queue.lane_of(job), queue.limits
+        if lane is None or not limits.lanes_of(lane.user) & lane.bit:
+            return None
+        overdue = limits.waited_for(limits.lanes_of(lane.user)) if limits.over() & lane.bit else None
+        return Allowance(
+            limits.cost(lane.demand),
+            self.held_by(job.owner),
+            limits.limit(job.owner),
+            overdue.first if overdue else None,
+        )
+
+    def parts_taken_now(self, demand: Demand) -> int | None:
+        """What the best place for it would count towards a limit; None if there is no place."""
+        grants = self._cluster.pool.choose(demand.request._replace(most=0), (demand.within,))
+        return parts_held(grants) if grants else None
+
+    def nodes_with_room(self, demand: Demand) -> int:
+        pool = self._cluster.pool
+        return pool.index.fitting(demand.request.need, pool.open & pool.allowed(demand.request) & demand.within)
 
     def withheld(self, job: Job) -> str | None:
         """The reason code, if the job waits for an operator and not for resources."""
@@ -134,6 +192,20 @@ class EngineView:
 
     def why_never(self, request: Request, within: int = ANY) -> Reason | None:
         return reasons.why_never(self._cluster.pool, request.under(self.policy), within)
+
+    def why_denied(self, job: Job) -> Reason | None:
+        """Why it could never run: on these nodes, or as its user's."""
+        return self.why_never(job.request) or self.why_not_permitted(job.request, job.owner)
+
+    def why_not_permitted(self, request: Request, user: User) -> Reason | None:
+        name, limits = request.need.type, self._dispatcher.queue.limits
+        if name and not self.policy.job_type(name).is_open_to(user):
+            return Reason("job-type", f"the job type {quoted(name)} is not open to {user}")
+        limit = limits.limit(user)
+        if limit < inf and (parts := limits.cost(Demand(request.under(self.policy), ANY))) > limit:
+            over = f"that is {format_gpus(parts)}, and {user} may hold {format_gpus(limit)}"
+            return Reason("user-limit", f"wants {request.describe()}; {over}.")
+        return None
 
     def why_not_now(self, demand: Demand) -> Reason | None:
         return reasons.why_not_now(self._cluster.pool, demand.request, demand.within)
@@ -147,3 +219,7 @@ class EngineView:
 
     def remaining_work(self, target: Target, now: float) -> RemainingWork:
         return remaining_work(self._cluster, self.running.values(), target, now)
+
+    def _claimants(self) -> Iterator[Job]:
+        waiting = self._dispatcher.waiting
+        return (waiting[job_id] for job_id in self._dispatcher.books.claims if job_id in waiting)

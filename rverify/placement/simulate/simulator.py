@@ -19,9 +19,9 @@ from rverify.placement.model.node import GpuCondition, Node, nodes_of
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Grant, Reason, Request
 from rverify.placement.report.explain import Explainer
-from rverify.placement.report.forecast import finish_due
-from rverify.placement.schedule.commands import Adopt, Schedule
-from rverify.placement.schedule.decisions import Started
+from rverify.placement.report.forecast import finish_due, next_event, schedule_and_preempt
+from rverify.placement.schedule.commands import Adopt
+from rverify.placement.schedule.decisions import Preempted, Started
 from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.simulate.entry import JobEntry
@@ -34,7 +34,7 @@ _BATCH = 1000  # jobs between reports of progress
 
 
 class Outcome(NamedTuple):
-    """`state` is placed, pending (does not fit now) or denied (can never fit)."""
+    """`state` is placed, preempted (placed, and then ended for another job), pending or denied (can never fit)."""
 
     name: str
     state: str
@@ -47,6 +47,15 @@ class Outcome(NamedTuple):
         return {**self._asdict(), "nodes": nodes, "reason": self.reason._asdict() if self.reason else None}
 
 
+class PreemptedOutcome(Outcome):
+    """`end` is no field of the tuple, so that programs can unpack every outcome alike."""
+
+    end: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "end": self.end}
+
+
 class Placement(NamedTuple):
     """Jobs are in submission order. `warnings` name the policy's rules that match nothing, and unsound GPUs."""
 
@@ -56,7 +65,7 @@ class Placement(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return all(job.state == "placed" for job in self.jobs)
+        return all(job.state in ("placed", "preempted") for job in self.jobs)
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._asdict(), "jobs": [job.to_dict() for job in self.jobs]}
@@ -96,7 +105,9 @@ def simulate(
     run.play(progress or (lambda done, total: None))
     explainer = Explainer(engine, run.now)
     outcomes = [run.outcome(job, explainer) for job in run.jobs.values()]
-    summary = {"placed": 0, "pending": 0, "denied": 0, **Counter(job.state for job in outcomes)}
+    states = Counter(job.state for job in outcomes)
+    states["placed"] += states["preempted"]
+    summary = {state: states[state] for state in ("placed", "pending", "denied", "preempted")}
     warnings = [str(rule) for rule in unmatched_rules(engine.roster, engine.policy)]
     findings = dict.fromkeys(each.problem for on_node in unsound.values() for each in on_node.values())
     warnings += [f"{finding}. No job is placed on it" for finding in findings]
@@ -129,7 +140,7 @@ class _Player:
         self.queued_at: dict[str, float] = {}
         for template, count, after in entries:
             request = template.request.under(engine.policy)
-            reason = why_never(template.request)
+            reason = why_never(template.request) or engine.why_not_permitted(request, template.owner)
             for number in range(len(self.jobs) + 1, len(self.jobs) + count + 1):
                 job = template._replace(id=str(number), sequence=number, request=request)
                 self.jobs[job.id] = job
@@ -151,14 +162,18 @@ class _Player:
                 job = heapq.heappop(self._arrivals)[2]
                 self.queued_at[job.id] = self.now
                 engine.apply(Adopt(job), self.now)
-            started = [each.job for each in engine.apply(Schedule(_BATCH), self.now) if isinstance(each, Started)]
-            self.jobs.update((job.id, job) for job in started)
-            done += len(started)
+            decisions = schedule_and_preempt(engine, self.now, _BATCH)
+            for each in decisions:
+                if isinstance(each, Preempted):
+                    self.jobs[each.job.id] = each.job._replace(end=self.now)
+                    self._release_dependents(each.job.name)
+                elif isinstance(each, Started):
+                    self.jobs[each.job.id] = each.job
+                    done += 1
             progress(done, len(self.jobs))
-            if len(started) == _BATCH:
+            if len(decisions) >= _BATCH:
                 continue
-            first = engine.next_to_end()
-            following = min(inf if first is None or first.end is None else first.end, self._next_arrival())
+            following = max(min(next_event(engine), self._next_arrival()), self.now)
             if following == inf:
                 return
             self.now = following
@@ -166,6 +181,11 @@ class _Player:
                 self._release_dependents(job.name)
 
     def outcome(self, job: Job, explainer: Explainer) -> Outcome:
+        if job.preempted_for:
+            cause = Reason("preempted", f"ended for job {job.preempted_for} ({self.jobs[job.preempted_for].name}).")
+            outcome = PreemptedOutcome(job.name, "preempted", job.start, list(job.grants), cause)
+            outcome.end = job.end
+            return outcome
         if job.start is not None:
             return Outcome(job.name, "placed", job.start, list(job.grants), None)
         if job.id in self._denied:

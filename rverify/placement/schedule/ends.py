@@ -1,8 +1,9 @@
-"""The running jobs, in the order in which they should end."""
+"""Jobs in the order in which they should end."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
 from math import inf
 
 from rverify.placement.model.job import Job
@@ -16,22 +17,28 @@ def end_key(job: Job) -> EndKey:
     return (inf if job.end is None else job.end, job.sequence)
 
 
-class RunningJobs:
-    def __init__(self, endless: bool) -> None:
+def nodes_held(job: Job) -> int:
+    nodes = 0
+    for grant in job.grants:
+        nodes |= 1 << grant.rank
+    return nodes
+
+
+class Ends:
+    """If `endless`, a job without a known end never ends."""
+
+    def __init__(self, endless: bool, jobs: Iterable[Job] = ()) -> None:
         self.endless = endless
-        self.by_id: dict[str, Job] = {}
-        self._by_end: list[tuple[float, int, Job]] = []
+        self._by_end = sorted([(*end_key(job), job) for job in jobs])
+
+    def __iter__(self) -> Iterator[Job]:
+        return (entry[2] for entry in self._by_end)
 
     def add(self, job: Job) -> None:
-        self.by_id[job.id] = job
         insort(self._by_end, (*end_key(job), job))
 
-    def replace(self, old: Job, new: Job | None) -> None:
-        del self._by_end[bisect_left(self._by_end, end_key(old))]
-        if new:
-            self.add(new)
-        else:
-            del self.by_id[old.id]
+    def remove(self, job: Job) -> None:
+        del self._by_end[bisect_left(self._by_end, end_key(job))]
 
     def after(self, key: EndKey = BEFORE_ALL) -> Job | None:
         """The next job to end, if any will."""

@@ -1,0 +1,130 @@
+"""One try at placing a job: within its user's limit, and without delaying a reservation that is ahead of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import inf
+from typing import NamedTuple
+
+from rverify.placement.allocate.fit import Fit, best_fit
+from rverify.placement.allocate.masks import bit_count
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.allocate.states import State
+from rverify.placement.model.job import Job
+from rverify.placement.model.request import Grant, Need, Request
+from rverify.placement.model.users import parts_of
+from rverify.placement.schedule.limits import parts_held
+from rverify.placement.schedule.order import Key
+from rverify.placement.schedule.parts import Part, Parts
+from rverify.placement.schedule.reservation import Reservation
+
+
+class Ahead(NamedTuple):
+    """For a job that is not first in the queue: the reservations, and its own place."""
+
+    parts: Parts
+    key: Key
+
+
+class Attempt:
+    """After a failure, `is_firm` says that only a change on some node can help, so that the job's lane may sleep."""
+
+    def __init__(
+        self, pool: Pool, job: Job, request: Request, now: float, ahead: Ahead | None, headroom: float
+    ) -> None:
+        self.job, self.request, self.now = job, request, now
+        self.is_firm = True
+        self.deadline: float | None = None  # the latest among the reservations that stood in its way
+        self._pool, self._ahead, self._headroom = pool, ahead, headroom
+        self._end = inf if job.duration is None else now + job.duration
+        self._slack_taken: dict[Reservation, int] = {}
+        self._is_frugal = False
+
+    def place(self, places: Sequence[int]) -> list[Grant] | None:
+        grants = self._pool.choose(self.request, places)
+        if grants and self._ahead and any(self._guards(grant.rank) for grant in grants):
+            grants = self._place_carefully(places)
+        if grants and not self.is_affordable(grants):
+            self._is_frugal, self.is_firm = True, False
+            grants = self._place_carefully(places)
+        return grants
+
+    def is_affordable(self, grants: Iterable[Grant]) -> bool:
+        return self._headroom == inf or parts_held(grants) <= self._headroom
+
+    def closed(self, nodes: int) -> int:
+        """Nodes that wide reservations keep from it, found without a look at each."""
+        closed = 0
+        for part, guard in self._wide_guards(nodes):
+            if not guard.slack:
+                closed |= guard.closed_to(self.request.need)
+                self._note_refusal(guard, guard.nodes == part.own)
+        return closed
+
+    def usable(self, rank: int, state: State, gone: Sequence[Job]) -> State:
+        """What it may use of a node that is in `state` once the jobs `gone` have ended."""
+        for part, guard in self._guards(rank):
+            state = state.overlap(guard.beside(rank, guard.slack if self.request.least == 1 else 0, gone))
+            self._note_refusal(guard, bool(part.own >> rank & 1))
+        return state
+
+    def _place_carefully(self, places: Sequence[int]) -> list[Grant] | None:
+        request, nodes = self.request, self._pool.open & places[-1]
+        left = ~self.closed(nodes)
+        for _, guard in self._wide_guards(nodes) if request.least > 1 and not request.spread else ():
+            if guard.slack:
+                beside = self._pool.index.fitting(request.need, nodes & left & ~guard.closed_to(request.need))
+                if bit_count(beside) + guard.slack < request.least:
+                    self._note_refusal(guard, False)
+                    return None
+        self._slack_taken.clear()
+        return self._pool.choose(request, [place & left for place in places], self._judge)
+
+    def _judge(self, rank: int, need: Need, fit: Fit) -> Fit | None:
+        guards, state = self._guards(rank), self._pool.state(rank)
+        if not (guards or self._is_frugal):
+            return fit
+        for _, guard in guards:
+            beside = guard.beside(rank, guard.slack - self._slack_taken.get(guard, 0))
+            state = state.overlap(beside) if len(guards) > 1 else beside
+        found = self._frugal_fit(state, need) if self._is_frugal else best_fit(state, need)
+        for part, guard in guards:
+            if found and guard.slack:
+                self._slack_taken[guard] = self._slack_taken.get(guard, 0) + guard.loss(rank, need, found)
+            elif not found:
+                # With slack, or with fewer slots, a choice that is made in another order could succeed.
+                is_exact = need is self.request.need and (self.request.least == 1 or not guard.slack)
+                self._note_refusal(guard, is_exact and bool(part.own >> rank & 1))
+        return found
+
+    def _frugal_fit(self, state: State, need: Need) -> Fit | None:
+        """One that takes no more than its even share of what the user's limit leaves."""
+        request = self.request
+        count = max(request.least, request.most)
+        if not need.sessions:
+            fit = best_fit(state, need)
+            return (
+                fit
+                if fit and parts_of(fit.shares) * count <= self._headroom * need.slots / request.need.slots
+                else None
+            )
+        each = self._headroom / (request.gpus * count / request.least)
+        cheap = sum(1 << gpu.gpu.id for gpu in state.kind.gpus if parts_of([gpu.share_for(need)]) <= each)
+        return best_fit(state, need._replace(gpu_mask=need.gpu_mask & cheap))
+
+    def _guards(self, rank: int) -> list[tuple[Part, Reservation]]:
+        parts = self._binding(self._ahead.parts.at(rank)) if self._ahead else ()
+        return [(part, guard) for part, guard in parts if guard.nodes >> rank & 1 and guard.held >> rank & 1]
+
+    def _wide_guards(self, nodes: int) -> list[tuple[Part, Reservation]]:
+        parts = self._binding(self._ahead.parts.wide()) if self._ahead else ()
+        return [(part, guard) for part, guard in parts if guard.nodes & nodes and guard.is_wide]
+
+    def _binding(self, parts: Iterable[Part]) -> Iterator[tuple[Part, Reservation]]:
+        for part in parts:
+            if self._ahead and part.key < self._ahead.key and (guard := part.guard) and self._end > guard.deadline:
+                yield part, guard
+
+    def _note_refusal(self, guard: Reservation, is_firm: bool) -> None:
+        self.deadline = max(guard.deadline, -inf if self.deadline is None else self.deadline)
+        self.is_firm &= is_firm
