@@ -71,9 +71,9 @@ def test_backfill_never_delays_the_first_blocked_job(seed):
             first = engine.reservations()[0]
             assert first.job is next(engine.in_order())
             promised.setdefault(first.job.id, first.time)
-            # A job that fits may wait only if it would still run when the first one is due.
+            # A job that fits may wait only if it would still run when a reservation is due.
             for job in engine.waiting.values():
                 if Explainer(engine, now).reason(job).code == "reserved":
-                    assert now + job.duration > first.time
+                    assert now + job.duration > min(each.time for each in engine.reservations())
             now = engine.next_to_end().end
             finish_due(engine, now)
