@@ -33,7 +33,7 @@ _JOB_TYPES: dict[str, tuple[type, ...]] = {
 }
 _MASKS = ("gpu_mask", "core_mask")
 _COUNTS = ("cores", "gpus", "sessions", "gpu_memory", "fraction", "memory", "slots")
-_BESIDE_THE_NEED = ("models", "fraction", "memory", "slots")
+_BESIDE_THE_NEED = ("models", "fraction", "memory", "slots", "most_part")
 _LARGEST = 1 << 80
 
 

@@ -17,6 +17,7 @@ from rverify.placement.allocate.states import State
 from rverify.placement.model.gpu_requests import is_of_model, model_of
 from rverify.placement.model.policy import resource_name
 from rverify.placement.model.request import ANY, Need
+from rverify.placement.model.users import parts_of
 from rverify.rspec.idset import IdSet
 
 _LISTED = 8
@@ -56,7 +57,7 @@ def usable_gpus(state: State, need: Need) -> Remaining:
         if len(known) >= _MOST_REMEMBERED:
             known.clear()
         seats: Remaining = dict.fromkeys(range(len(state.kind.gpus)), 1)
-        for narrow in (_offered, _of_a_model, _permitted, _usable_together):
+        for narrow in (_offered, _of_a_model, _permitted, _affordable, _usable_together):
             seats = seats if isinstance(seats, Obstacle) else narrow(state, need, seats)
         known[key] = seats
     found: Remaining = known[key]
@@ -65,7 +66,8 @@ def usable_gpus(state: State, need: Need) -> Remaining:
 
 def usability(need: Need) -> object:
     """Equal for needs that can use the same GPUs."""
-    return need.gpus > 1, need.fewest_gpus, need.resource, need.models, need.gpu_mask, need.type
+    part = need.most_part and (need.most_part, need.sessions, need.fraction)
+    return need.gpus > 1, need.fewest_gpus, need.resource, need.models, need.gpu_mask, need.type, part
 
 
 def sessions_left(state: State) -> int | None:
@@ -152,6 +154,15 @@ def _permitted(state: State, need: Need, seats: Seats) -> Remaining:
         return left
     jobs = f"type {need.type}" if need.type else "jobs without a type"
     return Obstacle("job-type", lambda: f"permits {plural(len(left), 'GPU')} for {jobs}")
+
+
+def _affordable(state: State, need: Need, seats: Seats) -> Remaining:
+    if not need.most_part:
+        return seats
+    left = {index: 1 for index in seats if parts_of([state.kind.gpus[index].share_for(need)]) <= need.most_part}
+    if len(left) >= need.fewest_gpus:
+        return left
+    return Obstacle("user-limit", lambda: f"has {plural(len(left), 'GPU')} on which that is within its user's limit")
 
 
 def _usable_together(state: State, need: Need, seats: Seats) -> Remaining:

@@ -42,6 +42,7 @@ class Need(NamedTuple):
     fraction: int = 0  # millionths of each GPU. It takes the place of `sessions`, which is then 1
     memory: int = 0  # of the host
     slots: int = 1
+    most_part: int = 0  # under a user's limit: only GPUs of which one slot's sessions are at most this part
 
     @property
     def fewest_gpus(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import cache
 from math import inf
 
 from rverify.base.text import plural, shortened
@@ -32,7 +33,7 @@ class Explainer:
         self._engine, self._now, self._relative_times, self._private = engine, now, relative_times, private
         self._reservations = engine.reservations()
         self._reserved_for = {each.demand: each for each in reversed(self._reservations)}
-        self._known: dict[Demand, Reason | None] = {}
+        self._why_not_now = cache(engine.why_not_now)
         self._in_the_way: dict[Demand, Reserved | None] = {}
 
     def reason(self, job: Job) -> Reason:
@@ -46,9 +47,7 @@ class Explainer:
         demand, allowance = engine.demand(job), engine.allowance(job)
         if allowance and (reason := self._over_the_limit(job, demand, allowance)):
             return reason
-        if demand not in self._known:
-            self._known[demand] = engine.why_not_now(demand)
-        reason = self._known[demand]
+        reason = self._why_not_now(demand)
         if reason is None:
             return self._although_it_fits(job, demand, allowance)
         host = None if demand.pinned else engine.last_host_of_key.get(job.affinity or "")
@@ -70,14 +69,13 @@ class Explainer:
         return _wants(job, "preempting", f"it starts when what was preempted has ended: {names}.")
 
     def _over_the_limit(self, job: Job, demand: Demand, allowance: Allowance) -> Reason | None:
-        wanted, held, limit, kept_for = allowance
+        affordable, held, limit, kept_for = allowance
         holds = f"{job.owner} holds {format_gpus(held)} and may hold {format_gpus(limit)}"
-        if held + wanted > limit:
+        if affordable is None:
             return _wants(job, "user-limit", f"{holds}.")
         if kept_for:
             return _wants(job, "user-limit", f"{holds}; the rest is kept for their job {kept_for.id}, which is ahead.")
-        need = demand.request.need
-        if (need.sessions or need.exclusive) and held + (self._engine.parts_taken_now(demand) or 0) > limit:
+        if affordable != demand and self._why_not_now(affordable) and not self._why_not_now(demand):
             return _wants(job, "user-limit", f"{holds}, and the GPUs that have room would count for more.")
         return None
 

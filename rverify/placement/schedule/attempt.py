@@ -1,4 +1,4 @@
-"""One try at placing a job: within its user's limit, and without delaying a reservation that is ahead of it."""
+"""One try at placing a job: without delaying a reservation that is ahead of it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from rverify.placement.allocate.pool import Pool
 from rverify.placement.allocate.states import State
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Grant, Need, Request
-from rverify.placement.model.users import parts_of
-from rverify.placement.schedule.limits import parts_held
 from rverify.placement.schedule.order import Key
 from rverify.placement.schedule.parts import Part, Parts
 from rverify.placement.schedule.reservation import Reservation
@@ -29,28 +27,19 @@ class Ahead(NamedTuple):
 class Attempt:
     """After a failure, `is_firm` says that only a change on some node can help, so that the job's lane may sleep."""
 
-    def __init__(
-        self, pool: Pool, job: Job, request: Request, now: float, ahead: Ahead | None, headroom: float
-    ) -> None:
+    def __init__(self, pool: Pool, job: Job, request: Request, now: float, ahead: Ahead | None) -> None:
         self.job, self.request, self.now = job, request, now
         self.is_firm = True
         self.deadline: float | None = None  # the latest among the reservations that stood in its way
-        self._pool, self._ahead, self._headroom = pool, ahead, headroom
+        self._pool, self._ahead = pool, ahead
         self._end = inf if job.duration is None else now + job.duration
         self._slack_taken: dict[Reservation, int] = {}
-        self._is_frugal = False
 
     def place(self, places: Sequence[int]) -> list[Grant] | None:
         grants = self._pool.choose(self.request, places)
         if grants and self._ahead and any(self._guards(grant.rank) for grant in grants):
-            grants = self._place_carefully(places)
-        if grants and not self.is_affordable(grants):
-            self._is_frugal, self.is_firm = True, False
-            grants = self._place_carefully(places)
+            return self._place_carefully(places)
         return grants
-
-    def is_affordable(self, grants: Iterable[Grant]) -> bool:
-        return self._headroom == inf or parts_held(grants) <= self._headroom
 
     def closed(self, nodes: int) -> int:
         """Nodes that wide reservations keep from it, found without a look at each."""
@@ -77,17 +66,16 @@ class Attempt:
                 if bit_count(beside) + guard.slack < request.least:
                     self._note_refusal(guard, False)
                     return None
-        self._slack_taken.clear()
         return self._pool.choose(request, [place & left for place in places], self._judge)
 
     def _judge(self, rank: int, need: Need, fit: Fit) -> Fit | None:
         guards, state = self._guards(rank), self._pool.state(rank)
-        if not (guards or self._is_frugal):
+        if not guards:
             return fit
         for _, guard in guards:
             beside = guard.beside(rank, guard.slack - self._slack_taken.get(guard, 0))
             state = state.overlap(beside) if len(guards) > 1 else beside
-        found = self._frugal_fit(state, need) if self._is_frugal else best_fit(state, need)
+        found = best_fit(state, need)
         for part, guard in guards:
             if found and guard.slack:
                 self._slack_taken[guard] = self._slack_taken.get(guard, 0) + guard.loss(rank, need, found)
@@ -96,21 +84,6 @@ class Attempt:
                 is_exact = need is self.request.need and (self.request.least == 1 or not guard.slack)
                 self._note_refusal(guard, is_exact and bool(part.own >> rank & 1))
         return found
-
-    def _frugal_fit(self, state: State, need: Need) -> Fit | None:
-        """One that takes no more than its even share of what the user's limit leaves."""
-        request = self.request
-        count = max(request.least, request.most)
-        if not need.sessions:
-            fit = best_fit(state, need)
-            return (
-                fit
-                if fit and parts_of(fit.shares) * count <= self._headroom * need.slots / request.need.slots
-                else None
-            )
-        each = self._headroom / (request.gpus * count / request.least)
-        cheap = sum(1 << gpu.gpu.id for gpu in state.kind.gpus if parts_of([gpu.share_for(need)]) <= each)
-        return best_fit(state, need._replace(gpu_mask=need.gpu_mask & cheap))
 
     def _guards(self, rank: int) -> list[tuple[Part, Reservation]]:
         parts = self._binding(self._ahead.parts.at(rank)) if self._ahead else ()

@@ -11,9 +11,9 @@ from rverify.placement.model.request import Grant
 from rverify.placement.schedule.affinity import Affinity
 from rverify.placement.schedule.books import Books
 from rverify.placement.schedule.cluster import Cluster
+from rverify.placement.schedule.costs import parts_held
 from rverify.placement.schedule.decisions import Preempted, Started
 from rverify.placement.schedule.lanes import Demand
-from rverify.placement.schedule.limits import parts_held
 from rverify.placement.schedule.queue import Queue
 from rverify.placement.schedule.search import Choice, Search
 from rverify.placement.schedule.snapshot import Snapshot
@@ -98,11 +98,10 @@ class Dispatcher:
 
     def demand(self, job: Job) -> Demand:
         pin = self._cluster.controls.jobs.get(job.id, _UNCONTROLLED).pin
-        return (
-            self._cluster.pinned_demand(job.request, pin)
-            if pin
-            else Demand(job.request, self.affinity.required_nodes(job))
-        )
+        if pin:
+            return self.queue.limits.narrowed(self._cluster.pinned_demand(job.request, pin), job.owner)
+        demand = Demand(job.request, self.affinity.required_nodes(job))
+        return self.queue.limits.narrowed(demand, job.owner) if self.queue.tells_users_apart else demand
 
     def schedule(self, now: float, most: float) -> list[Started | Preempted]:
         decisions: list[Started | Preempted] = []

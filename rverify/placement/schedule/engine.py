@@ -11,6 +11,7 @@ It is pure: drivers pass the time in. A command that raises InputError has chang
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 from rverify.placement.model.controls import Controls, JobControl
@@ -96,8 +97,11 @@ class Engine(EngineView):
 
     @_handles(commands.DenyImpossible)
     def _deny_impossible(self, command: commands.DenyImpossible, now: float) -> _Decisions:
-        reasons = {request: self.why_never(request) for request in {job.request for job in self.waiting.values()}}
-        denied = [decisions.Denied(job, reason) for job in self.waiting.values() if (reason := reasons[job.request])]
+        why_never = cache(self.why_never)
+        reasons = (
+            why_never(job.request) or self.why_not_permitted(job.request, job.owner) for job in self.waiting.values()
+        )
+        denied = [decisions.Denied(job, reason) for job, reason in zip(self.waiting.values(), reasons) if reason]
         for each in denied:
             self._cancel(commands.Cancel(each.job.id), now)
         return denied

@@ -19,8 +19,8 @@ from rverify.placement.model.request import Grant
 from rverify.placement.model.users import WHOLE_GPU
 from rverify.placement.schedule.attempt import Attempt
 from rverify.placement.schedule.books import Books, without
+from rverify.placement.schedule.costs import parts_held
 from rverify.placement.schedule.ends import nodes_held
-from rverify.placement.schedule.limits import parts_held
 from rverify.placement.schedule.standby import Standby
 from rverify.rspec.idset import IdSet
 
@@ -77,7 +77,7 @@ class Preemption:
             return None
         self._spare_what_can_be()
         grants = self._grants(places)
-        return Plan(list(self._chosen.values()), grants) if grants and self._attempt.is_affordable(grants) else None
+        return Plan(list(self._chosen.values()), grants) if grants else None
 
     def _candidates(self) -> list[int] | None:
         """Enough nodes and some more, those with the youngest jobs first; or None if there are not enough."""

@@ -84,7 +84,7 @@ class Queue:
         return renewed
 
     def in_order(self) -> Iterator[Job]:
-        return self.order.jobs(lambda lane: self.limits.cost(lane.demand))
+        return self.order.jobs(lambda lane: self.limits.costs.least(lane.demand))
 
     def _open(self, demand: Demand, user: object, job: Job) -> Lane:
         bit = ~self._all & self._all + 1

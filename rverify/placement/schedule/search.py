@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-from math import inf
 from typing import NamedTuple
 
 from rverify.placement.allocate.masks import bit_count
@@ -13,7 +12,7 @@ from rverify.placement.model.request import Grant
 from rverify.placement.schedule.affinity import Affinity
 from rverify.placement.schedule.attempt import Ahead, Attempt
 from rverify.placement.schedule.books import Books
-from rverify.placement.schedule.lanes import Lane
+from rverify.placement.schedule.lanes import Demand, Lane
 from rverify.placement.schedule.order import Key
 from rverify.placement.schedule.parts import Part, Parts
 from rverify.placement.schedule.preemption import Preemption
@@ -96,18 +95,12 @@ class Search:
         return len(self._queue.lanes) > depth and bit_count(self._order.ahead_of(key, eligible)) > depth
 
     def _try(self, job: Job, lane: Lane, now: float, ahead: Ahead | None) -> Choice | None:
-        demand, request, headroom = lane.demand, lane.demand.request, self._limits.headroom(job.owner)
-        if headroom < inf and (cost := self._limits.cost(demand)):
-            headroom = max(headroom - self._kept_for_user(lane, ahead), 0)
-            if cost > headroom:
-                self.parts.add(lane)
-                own = self._limits.lanes_of(lane.user) & self.parts.lanes
-                self._untried &= ~self._limits.costlier(headroom, own)
-                return None
-            if request.most:
-                request = request._replace(most=min(request.most, int(headroom * request.least // cost)))
+        demand = self._within_limit(job, lane, ahead) if self._limits.lanes_of(lane.user) & lane.bit else lane.demand
+        if demand is None:
+            return None
         places = (*(place & demand.within for place in self._affinity.preferred_nodes(job)), demand.within)
-        attempt = Attempt(self._pool, job, request, now, ahead, headroom)
+        attempt = Attempt(self._pool, job, demand.request, now, ahead)
+        attempt.is_firm = demand == lane.demand
         if grants := attempt.place(places):
             return Choice(job, grants, [])
         lowest = self._standby.lowest_priority
@@ -118,13 +111,27 @@ class Search:
         self._note_failure(lane, attempt)
         return None
 
+    def _within_limit(self, job: Job, lane: Lane, ahead: Ahead | None) -> Demand | None:
+        headroom = max(self._limits.headroom(job.owner) - self._kept_for_user(lane, ahead), 0)
+        tier = self._limits.costs.within(lane.demand, headroom)
+        if tier is None:
+            self.parts.add(lane)
+            self._untried &= ~self._limits.costlier(headroom, self._limits.lanes_of(lane.user) & self.parts.lanes)
+            return None
+        request = tier.demand.request
+        if request.most and tier.parts and (most := int(headroom * request.least // tier.parts)) < request.most:
+            return tier.demand._replace(request=request._replace(most=most))
+        return tier.demand
+
     def _kept_for_user(self, lane: Lane, ahead: Ahead | None) -> int:
         """A job that went over its user's limit would lose its reservation, so the user's later jobs leave it room."""
         if ahead is None:
             return 0
         parts = self.parts.among(self._limits.lanes_of(lane.user))
         lanes = (part.first for part in parts if part.guard and part.key < ahead.key)
-        return max((self._limits.cost(each.demand) for each in lanes if each and each.user == lane.user), default=0)
+        return max(
+            (self._limits.costs.most(each.demand) for each in lanes if each and each.user == lane.user), default=0
+        )
 
     def _note_failure(self, lane: Lane, attempt: Attempt) -> None:
         self.parts.add(lane)

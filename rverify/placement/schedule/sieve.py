@@ -123,5 +123,5 @@ class Sieve:
 def _family(lane: Lane) -> object:
     request, need = lane.demand.request, lane.demand.request.need
     kinds = need.gpus > 0, need.sessions > 0, need.fraction > 0, need.exclusive, need.slots, request.spread
-    places = need.type, need.resource, need.models, need.gpu_mask, need.core_mask, request.constraint
+    places = need.type, need.resource, need.models, need.gpu_mask, need.core_mask, need.most_part, request.constraint
     return *kinds, *places, lane.demand.within

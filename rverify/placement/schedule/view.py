@@ -23,7 +23,6 @@ from rverify.placement.schedule.cluster import Cluster
 from rverify.placement.schedule.decisions import RemainingWork, Target
 from rverify.placement.schedule.dispatcher import Dispatcher
 from rverify.placement.schedule.lanes import Demand
-from rverify.placement.schedule.limits import parts_held
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.schedule.steering import remaining_work, target_of
 
@@ -41,7 +40,7 @@ class Reserved(NamedTuple):
 class Allowance(NamedTuple):
     """A waiting job under its user's limit, in parts of a GPU."""
 
-    wanted: int  # at least
+    demand: Demand | None  # narrowed to the places that are within the limit now, if any are
     held: int
     limit: float
     kept_for: Job | None  # an overdue job of the user's, which it may not overtake
@@ -167,17 +166,9 @@ class EngineView:
         if lane is None or not limits.lanes_of(lane.user) & lane.bit:
             return None
         overdue = limits.waited_for(limits.lanes_of(lane.user)) if limits.over() & lane.bit else None
-        return Allowance(
-            limits.cost(lane.demand),
-            self.held_by(job.owner),
-            limits.limit(job.owner),
-            overdue.first if overdue else None,
-        )
-
-    def parts_taken_now(self, demand: Demand) -> int | None:
-        """What the best place for it would count towards a limit; None if there is no place."""
-        grants = self._cluster.pool.choose(demand.request._replace(most=0), (demand.within,))
-        return parts_held(grants) if grants else None
+        tier = limits.costs.within(lane.demand, limits.headroom(job.owner))
+        demand, kept_for = tier.demand if tier else None, overdue.first if overdue else None
+        return Allowance(demand, self.held_by(job.owner), limits.limit(job.owner), kept_for)
 
     def nodes_with_room(self, demand: Demand) -> int:
         pool = self._cluster.pool
@@ -202,7 +193,7 @@ class EngineView:
         if name and not self.policy.job_type(name).is_open_to(user):
             return Reason("job-type", f"the job type {quoted(name)} is not open to {user}")
         limit = limits.limit(user)
-        if limit < inf and (parts := limits.cost(Demand(request.under(self.policy), ANY))) > limit:
+        if limit < inf and (parts := limits.costs.least(Demand(request.under(self.policy), ANY))) > limit:
             over = f"that is {format_gpus(parts)}, and {user} may hold {format_gpus(limit)}"
             return Reason("user-limit", f"wants {request.describe()}; {over}.")
         return None
