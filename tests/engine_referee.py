@@ -91,9 +91,9 @@ class Referee:
         )
 
     def earliest(self, job, without=()):
-        """When the time limits of the running jobs make room for it."""
-        gone = set(without)
-        for end, job_id in sorted((each.end, each.id) for each in self.running.values() if each.end):
+        """When the time limits of the running jobs make room for it. A preempted job is due to end at once."""
+        gone, ends = set(without), {each.id: each.end for each in self.running.values() if each.end}
+        for end, job_id in sorted((end, job_id) for job_id, end in (ends | dict.fromkeys(self.preempted, 0)).items()):
             gone.add(job_id)
             if self.fits(job, gone):
                 return end
