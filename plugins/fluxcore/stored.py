@@ -15,6 +15,7 @@ from rverify.topology.model import Topology
 
 CONTROLS = "rverify.controls"
 AFFINITY = "rverify.affinity"
+PREEMPTIONS = "rverify.preemptions"  # the jobs that were told to end, and the claims on what they free
 INHERITED = "rverify.inherited"  # the parent's policy, and what it gave each rank
 OUT_OF_SERVICE = "rverify.out-of-service"  # what the parent last said of this instance's GPUs
 MEASURED = "rverify-measured"  # in the directory of a job that has ended, so that Flux purges it with the job

@@ -37,6 +37,8 @@ def events_for(viewer: int | None, timed: Iterable[tuple[float, Decision]]) -> I
             yield event_of(decision, now)
         elif isinstance(decision, decisions.Drained):
             yield event_of(decision._replace(work=decisions.RemainingWork((), None)), now)
+        elif isinstance(decision, decisions.Preempted) and decision.by.user != viewer == decision.job.user:
+            yield {**event_of(decision, now), **dict.fromkeys(("by", "by_user", "by_user_name"))}
         elif not hasattr(decision, "job") or _user_of(decision) == viewer:
             yield event_of(decision, now)
 

@@ -6,7 +6,7 @@ A job that comes alone waits for nothing. Jobs that arrive while a commit is und
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
@@ -22,7 +22,7 @@ from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.placement.model.request import Reason
 from rverify.placement.report.explain import Explainer
 from rverify.placement.schedule import commands
-from rverify.placement.schedule.decisions import Decision, Denied, Started
+from rverify.placement.schedule.decisions import Decision, Denied, Preempted, Started
 from rverify.placement.schedule.view import EngineView
 from rverify.plugins.fluxcore import stored
 from rverify.plugins.fluxcore.sched.feed import Feed
@@ -59,10 +59,12 @@ class Allocations:
         policies: PolicySource,
         *,
         schedule: Callable[[], None],
+        preempt: Callable[[Sequence[Preempted]], None],
         fail: Callable[[str], None],
     ) -> None:
         self._handle, self._engine, self._feed = handle, engine, feed
         self._inventory, self._policies, self._schedule, self._fail = inventory, policies, schedule, fail
+        self._preempt = preempt
         self._open: dict[str, _OpenRequest] = {}
         self._untold: dict[str, None] = {}
         self._arrivals = 0  # since the last pass
@@ -110,7 +112,8 @@ class Allocations:
     def start_some(self) -> bool:
         """Returns whether more may be able to start."""
         self._arrivals = 0
-        started = [each.job for each in self._feed.apply(commands.Schedule(_BATCH)) if isinstance(each, Started)]
+        decisions = self._feed.apply(commands.Schedule(_BATCH))
+        started = [each.job for each in decisions if isinstance(each, Started)]
         records, answers, instance = {}, [], self._inventory.r
         for job in started:
             if instance.expiration and (job.end or inf) > instance.expiration:
@@ -128,13 +131,15 @@ class Allocations:
         if records:  # R must be in the KVS before the job manager hears of it
             self._commits += 1
             stored.commit(self._handle, records).then(self._committed, answers)
-        return len(started) == _BATCH
+        if preempted := [each for each in decisions if isinstance(each, Preempted)]:
+            self._preempt(preempted)
+        return len(decisions) >= _BATCH
 
-    def annotate(self) -> bool:
+    def annotate(self, forecast: Mapping[str, float]) -> bool:
         """Tell `flux jobs` why jobs wait. Returns whether some have not been told yet."""
         engine, private = self._engine, self._policies.private
         explainer = Explainer(engine, time.time(), relative_times=False, private=private)
-        estimates = {each.job.id: each.time for each in engine.reservations() if each.time < inf}
+        estimates = {**{each.job.id: each.time for each in engine.reservations() if each.time < inf}, **forecast}
         controlled = (job_id for job_id in engine.controls.jobs if job_id in engine.waiting)
         front = [job.id for job in islice(engine.in_order(), _MOST_ANNOTATED)]
         for job_id in dict.fromkeys([*front, *controlled, *islice(self._untold, _MOST_ANNOTATED)]):

@@ -10,7 +10,7 @@ from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.placement.schedule.view import EngineView
 
-_INACTIVE = 64
+_SCHED, _RUN, _INACTIVE = 8, 16, 64
 
 
 def plain_id(text: object) -> str:
@@ -36,7 +36,17 @@ def has_ended(handle: Any, job_id: str) -> bool:
     return listed is None or bool(listed["state"] == _INACTIVE)
 
 
+def is_waiting(handle: Any, job_id: str) -> bool:
+    return bool((_listed(handle, job_id) or {}).get("state") == _SCHED)
+
+
+def is_running(handle: Any, job_id: str) -> bool:
+    return bool((_listed(handle, job_id) or {}).get("state") == _RUN)
+
+
 def _whereabouts(job_id: str, listed: Any) -> str:
+    if listed.get("exception_type") == "preempt":
+        return f"it was {listed.get('exception_note') or 'preempted'}"
     if listed["state"] == _INACTIVE:
         return "it has ended"
     if listed.get("dependencies"):
@@ -47,7 +57,8 @@ def _whereabouts(job_id: str, listed: Any) -> str:
 
 
 def _listed(handle: Any, job_id: str) -> Any:
-    request = {"id": int(JobID(job_id)), "attrs": ["state", "urgency", "dependencies", "userid"]}
+    attributes = ["state", "urgency", "dependencies", "userid", "exception_type", "exception_note"]
+    request = {"id": int(JobID(job_id)), "attrs": attributes}
     try:
         return handle.rpc("job-list.list-id", request).get()["job"]
     except FileNotFoundError:

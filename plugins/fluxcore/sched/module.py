@@ -18,12 +18,14 @@ from flux.brokermod import BrokerModule, request_handler
 from flux.constants import FLUX_ROLE_OWNER, FLUX_RPC_STREAMING
 from flux.job import JobID
 
+from rverify.base.accounts import name_of
 from rverify.base.errors import InputError, RverifyError
 from rverify.formats.messages import answer
 from rverify.formats.stored_controls import read_controls, write_controls
 from rverify.placement.allocate.unmatched import unmatched_rules
 from rverify.placement.model.controls import Controls
 from rverify.placement.model.roster import Roster
+from rverify.placement.model.users import User
 from rverify.placement.report.status import DriverNotes, Reporter
 from rverify.placement.schedule import commands
 from rverify.placement.schedule.engine import Engine
@@ -33,6 +35,7 @@ from rverify.plugins.fluxcore.sched import nesting
 from rverify.plugins.fluxcore.sched.allocations import Allocations
 from rverify.plugins.fluxcore.sched.background import Background, Outcome
 from rverify.plugins.fluxcore.sched.conditions import changed_conditions
+from rverify.plugins.fluxcore.sched.estimates import Estimates
 from rverify.plugins.fluxcore.sched.feed import Feed
 from rverify.plugins.fluxcore.sched.gpu_readings import GpuReadings
 from rverify.plugins.fluxcore.sched.hello import running_jobs
@@ -40,6 +43,7 @@ from rverify.plugins.fluxcore.sched.inventory import Inventory
 from rverify.plugins.fluxcore.sched.job_lookup import known_id
 from rverify.plugins.fluxcore.sched.operator import Operator
 from rverify.plugins.fluxcore.sched.policies import PolicySource, for_children
+from rverify.plugins.fluxcore.sched.preemptions import Preemptions
 from rverify.plugins.fluxcore.sched.records import allocated_r
 from rverify.plugins.fluxcore.sched.timers import Soon
 from rverify.rspec.idset import IdSet
@@ -70,6 +74,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._reports = Background(handle)
         self._parent = nesting.Parent(handle, self._apply_conditions)
         self._schedule_soon = Soon(handle, 0, self._schedule)
+        self._schedule_later = Soon(handle, 0, self._schedule)
         self._annotate_soon = Soon(handle, _ANNOTATE_SECONDS, self._annotate)
         self._saved_affinity = (stored.get(handle, stored.AFFINITY) or {}).get("homes", {})
 
@@ -84,7 +89,8 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         acquire.reset()
         acquire.then(self._on_resources)
         for job in running_jobs(handle, self._engine, self._release, self.log):
-            self._feed.apply(commands.Adopt(job))
+            self._feed.apply(commands.Adopt(self._preemptions.recognized(job)))
+        self._preemptions.resume()
         self._readings.load(self._inventory.r.ranks)
         if self._parent.out_of_service:
             self._apply_conditions()
@@ -94,6 +100,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         handle.timer_watcher_create(_TICK_SECONDS, self._tick, repeat=_TICK_SECONDS).start()
         super().run()
         self._reports.stop()
+        self._estimates.stop()
         self._save_affinity()
 
     def _start(self, first: Any) -> None:
@@ -110,8 +117,17 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._feed = feed = Feed(handle, engine)
         self._children = nesting.Children(handle, engine)
         self._readings = GpuReadings(handle, engine, self._apply_conditions)
+        self._preemptions = Preemptions(handle, engine, lambda: self._policies.private)
+        self._estimates = Estimates(handle, engine, self._annotate_soon)
         self._allocations = Allocations(
-            handle, engine, feed, inventory, self._policies, schedule=self._schedule, fail=self._fail
+            handle,
+            engine,
+            feed,
+            inventory,
+            self._policies,
+            schedule=self._schedule,
+            preempt=self._preemptions.carry_out,
+            fail=self._fail,
         )
         self._operator = Operator(handle, engine, feed, inventory, self._allocations, self._mark_down)
         self._mark_down()
@@ -178,11 +194,14 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
     def _schedule(self) -> None:
         if self._allocations.start_some():
             self._schedule_soon()
+        elif (due := self._engine.next_preemptible()) is not None:
+            self._schedule_later.after(max(due - time.time(), 0))
         self._feed.flush()
         self._annotate_soon()
+        self._estimates.note_change()
 
     def _annotate(self) -> None:
-        if self._allocations.annotate():
+        if self._allocations.annotate(self._estimates.starts):
             self._annotate_soon()
 
     def _tick(self, *_: Any) -> None:
@@ -190,6 +209,8 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
         self._inventory.ask_the_rest()
         self._follow_the_parent()
         self._feed.flush(everyone=True)
+        if self._preemptions.tidy():
+            self._schedule_soon()
         self._save_affinity()
 
     def _save_affinity(self) -> None:
@@ -284,7 +305,11 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
     @_handles("feasibility.check", prefix=False, allow_guest=True)
     def _feasibility(self, message: Any) -> None:
         def judge(payload: Any) -> None:
-            if reason := self._engine.why_never(self._allocations.parse("", payload["jobspec"]).request):
+            job, uid = self._allocations.parse("", payload["jobspec"]), payload.get("userid")
+            reason = self._engine.why_never(job.request)
+            if reason is None and uid is not None:  # Flux's validator says whose job it is
+                reason = self._engine.why_not_permitted(job.request, User(uid, name_of(uid)))
+            if reason:
                 raise _Infeasible(f"unsatisfiable request: {reason.code}: {reason.message}")
 
         self._answer(message, judge)

@@ -13,10 +13,14 @@ class Soon:
         self._seconds, self._work, self._is_due = seconds, work, False
         self._timer = handle.timer_watcher_create(seconds, self._fire)
 
-    def __call__(self) -> None:
+    def __call__(self, seconds: float | None = None) -> None:
         if not self._is_due:
-            self._is_due = True
-            self._timer.reset(after=self._seconds)
+            self.after(self._seconds if seconds is None else seconds)
+
+    def after(self, seconds: float) -> None:
+        """In place of any call that is due."""
+        self._is_due = True
+        self._timer.reset(after=seconds)
 
     def _fire(self, *_: Any) -> None:
         self._is_due = False

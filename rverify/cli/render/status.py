@@ -71,7 +71,8 @@ def why_text(why: Why) -> str:
     if job.command:
         title += f"\ncommand: {printable(job.command)}\nprocess: {job.pid or 'gone'}"
     if job.reason is None:
-        return f"{title}\nIt has run for {format_duration(why.time - (job.start or 0))} on {printable(_where(job))}."
+        ran = f"It has run for {format_duration(why.time - (job.start or 0))} on {printable(_where(job))}."
+        return "\n".join([title, ran, *_preemption_lines(job)])
     lines = [title, labelled("pending", *job.reason), ""]
     rows = [(f"{row.count:,}", shortened(row.hosts, 30), row.code, row.message) for row in why.classes]
     lines += [table(("NODES", "HOSTS", "VERDICT", "FOR EXAMPLE"), rows), ""] if rows else []
@@ -97,6 +98,14 @@ def _finished_row(job: FinishedJob) -> tuple[object, ...]:
 
 def _time_run(job: FinishedJob) -> str | None:
     return None if job.start is None or job.end is None else format_duration(max(job.end - job.start, 0))
+
+
+def _preemption_lines(job: JobStatus) -> Iterator[str]:
+    if job.preempted:
+        yield f"{plural(len(job.preempted), 'job')} made way for it: {shortened(', '.join(job.preempted), 200)}."
+    if job.preempted_for is not None:
+        whom = f"job {job.preempted_for}" if job.preempted_for else "a job of higher priority"
+        yield f"It has been preempted for {whom}, and is ending."
 
 
 def _part(amounts: Amounts) -> str:
@@ -149,7 +158,7 @@ def _running_row(job: JobStatus, now: float) -> tuple[object, ...]:
         shortened(job.name, 24),
         _user(job),
         job.type,
-        format_duration(now - start) + limit,
+        format_duration(now - start) + limit + ("" if job.preempted_for is None else ", preempted"),
         _where(job),
     )
 

@@ -106,6 +106,8 @@ class JobStatus(NamedTuple):
     preemptible_after: Optional[float] = None
     command: Optional[str] = None  # these two are known only on one box
     pid: Optional[int] = None
+    preempted_for: Optional[str] = None  # the job for which it has been told to end; empty if that is private
+    preempted: Sequence[str] = ()  # the jobs that were told to end for it
 
 
 class FinishedJob(NamedTuple):

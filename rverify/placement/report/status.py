@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.placement.allocate.masks import bit_count
-from rverify.placement.model.job import EXPEDITED, Job
+from rverify.placement.model.job import Job
 from rverify.placement.model.node import GpuCondition
 from rverify.placement.model.policy import parse_hosts
 from rverify.placement.model.request import Grant, Reason
@@ -17,6 +17,7 @@ from rverify.placement.report import records
 from rverify.placement.report.explain import Explainer
 from rverify.placement.report.forecast import forecast
 from rverify.placement.report.locality import locality_of
+from rverify.placement.schedule.order import effective_priority
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.schedule.view import EngineView
 
@@ -93,6 +94,10 @@ class Reporter:
 
     def shows(self, job: Job) -> bool:
         return self._viewer is None or job.user == self._viewer
+
+    def _may_name(self, job_id: str) -> bool:
+        job = self.engine.running.get(job_id) or self.engine.waiting.get(job_id)
+        return self.shows(job) if job else self._viewer is None
 
     def _node_drain(self, rank: int) -> str | None:
         host = self.engine.roster.nodes[rank].host
@@ -184,11 +189,13 @@ class Reporter:
             [records.GrantStatus(each.rank, each.host, str(each.cores), each.gpus, each.nics) for each in job.grants],
             all(is_local(engine, grant) for grant in known) if known else None,
             note.reason or self._explainer.reason(job) if job.start is None else None,
-            job.priority + (engine.policy.job_type(need.type).priority if job.priority < EXPEDITED else 0),
+            effective_priority(job, engine.policy),
             job.user_name,
             job.preemptible_after,
             command=note.command,
             pid=note.pid,
+            preempted_for=job.preempted_for and (job.preempted_for if self._may_name(job.preempted_for) else ""),
+            preempted=[job_id for job_id in job.victims if self._may_name(job_id)],
         )
 
 

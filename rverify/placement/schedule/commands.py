@@ -25,6 +25,15 @@ class Adopt(NamedTuple):
     job: Job
 
 
+class AdoptClaim(NamedTuple):
+    """Take over a claim that was made earlier, unless a job that was not preempted holds any of its cores or GPUs.
+
+    It is kept until its job has been submitted again and starts, or until `Forget`.
+    """
+
+    job: Job
+
+
 class Schedule(NamedTuple):
     """Start every job that may start now, and preempt for those that then can. It stops after `most` decisions."""
 
@@ -152,6 +161,7 @@ OperatorCommand = Union[Drain, Undrain, Pause, Set, Hold, Release, PinJob, PinEx
 Command = Union[
     Submit,
     Adopt,
+    AdoptClaim,
     Schedule,
     Finish,
     Cancel,

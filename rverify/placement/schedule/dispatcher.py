@@ -9,7 +9,7 @@ from rverify.placement.model.controls import JobControl
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Grant
 from rverify.placement.schedule.affinity import Affinity
-from rverify.placement.schedule.books import Books
+from rverify.placement.schedule.books import Books, without
 from rverify.placement.schedule.cluster import Cluster
 from rverify.placement.schedule.costs import parts_held
 from rverify.placement.schedule.decisions import Preempted, Started
@@ -59,6 +59,14 @@ class Dispatcher:
         job = self.waiting.pop(job_id)
         self._leave_lane(job)
         self.affinity.note_not_waiting(job)
+
+    def adopt_claim(self, job: Job, now: float) -> None:
+        if grants := self._granted_again(job):
+            claim = _running(job, grants, now)
+            self.books.claim(claim)
+            self._count(claim, 1)
+            if job.id in self.waiting:
+                self.enqueue(self.waiting[job.id])
 
     def drop_claim(self, job_id: str) -> None:
         if claim := self.books.claims.get(job_id):
@@ -135,16 +143,15 @@ class Dispatcher:
 
     def _settle(self, claim: Job, now: float) -> list[Started]:
         """Start a job whose victims have gone. If its place is no longer to be had, it queues again."""
-        is_in_service = all(map(self._is_in_service, claim.grants))
-        if is_in_service and self.books.awaited(claim):
+        job = self.waiting[claim.id]
+        is_good = job.request == claim.request and all(map(self._is_in_service, claim.grants))
+        if is_good and self.books.awaited(claim):
             return []
         self.drop_claim(claim.id)
-        job = self.waiting[claim.id]
         job = job._replace(victims=job.victims or claim.victims)
-        grants = [self._granted_again(grant) for grant in claim.grants] if is_in_service else []
-        found = [grant for grant in grants if grant]
-        if len(found) == len(claim.grants) and parts_held(found) <= self.queue.limits.headroom(job.owner):
-            return [self._start(job, found, now)]
+        grants = self._granted_again(claim, with_ending=True) if is_good else None
+        if grants and parts_held(grants) <= self.queue.limits.headroom(job.owner):
+            return [self._start(job, grants, now)]
         self.enqueue(job)
         return []
 
@@ -155,11 +162,20 @@ class Dispatcher:
         indexes = [state.kind.index_of.get(gpu) for gpu in grant.gpus]
         return all(index is not None and not state.outside.drained >> index & 1 for index in indexes)
 
-    def _granted_again(self, grant: Grant) -> Grant | None:
-        """Under the policy as it is now."""
-        need = grant.need._replace(core_mask=grant.core_mask, gpu_mask=IdSet(grant.gpus).mask)
-        fit = best_fit(self._pool.state(grant.rank), need)
-        return fit and grant._replace(core_mask=fit.cores, shares=fit.shares)
+    def _granted_again(self, claim: Job, *, with_ending: bool = False) -> list[Grant] | None:
+        """The same cores and GPUs under the policy as it is now, if they are free once preempted jobs have ended."""
+        grants = []
+        for grant in claim.grants:
+            if grant.rank not in self._cluster.roster.nodes:
+                return None
+            state = self._pool.state(grant.rank)
+            for job in () if with_ending else self.books.ending.on(grant.rank).values():
+                state = without(state, grant.rank, job)
+            fit = best_fit(state, grant.need._replace(core_mask=grant.core_mask, gpu_mask=IdSet(grant.gpus).mask))
+            if fit is None:
+                return None
+            grants.append(grant._replace(core_mask=fit.cores, shares=fit.shares))
+        return grants
 
     def _occupy(self, job: Job) -> None:
         self.books.add(job)

@@ -61,6 +61,11 @@ class Engine(EngineView):
             self._dispatcher.run(job)
         return []
 
+    @_handles(commands.AdoptClaim)
+    def _adopt_claim(self, command: commands.AdoptClaim, now: float) -> _Decisions:
+        self._dispatcher.adopt_claim(self._numbered(command.job), now)
+        return []
+
     @_handles(commands.Schedule)
     def _schedule(self, command: commands.Schedule, now: float) -> _Decisions:
         made = [] if self.controls.paused else self._dispatcher.schedule(now, command.most)
