@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Grant, Request
 from rverify.placement.model.users import User
 
@@ -36,3 +37,7 @@ class Job(NamedTuple):
     @property
     def owner(self) -> User:
         return User(self.user, self.user_name)
+
+    def priority_under(self, policy: Policy) -> int:
+        """With its type's added."""
+        return self.priority + (policy.job_type(self.request.need.type).priority if self.priority < EXPEDITED else 0)

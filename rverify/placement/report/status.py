@@ -17,7 +17,6 @@ from rverify.placement.report import records
 from rverify.placement.report.explain import Explainer
 from rverify.placement.report.forecast import forecast
 from rverify.placement.report.locality import locality_of
-from rverify.placement.schedule.order import effective_priority
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.schedule.view import EngineView
 
@@ -189,7 +188,7 @@ class Reporter:
             [records.GrantStatus(each.rank, each.host, str(each.cores), each.gpus, each.nics) for each in job.grants],
             all(is_local(engine, grant) for grant in known) if known else None,
             note.reason or self._explainer.reason(job) if job.start is None else None,
-            effective_priority(job, engine.policy),
+            job.priority_under(engine.policy),
             job.user_name,
             job.preemptible_after,
             command=note.command,

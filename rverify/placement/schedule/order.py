@@ -31,10 +31,6 @@ class Key(NamedTuple):
     sequence: int
 
 
-def effective_priority(job: Job, policy: Policy) -> int:
-    return job.priority + (policy.job_type(job.request.need.type).priority if job.priority < EXPEDITED else 0)
-
-
 class Order:
     def __init__(
         self, policy: Policy, lanes: Mapping[int, Lane], held: Mapping[object, int], latest_submission: float
@@ -154,7 +150,7 @@ class Order:
             return _PINNED if lane.demand.pinned else _EXPEDITED, max(_HIGHEST - job.priority, 0), job.sequence
         if self.is_overdue(job):
             return _OVERDUE, max(int(job.submitted * 1e6), 0), job.sequence
-        return _ORDINARY, _HIGHEST - effective_priority(job, self._policy), job.sequence
+        return _ORDINARY, _HIGHEST - job.priority_under(self._policy), job.sequence
 
     def _columns(self, tier: int) -> tuple[Column | None, ...]:
         """For the parts of a key after its tier."""

@@ -104,7 +104,7 @@ class Search:
         if grants := attempt.place(places):
             return Choice(job, grants, [])
         lowest = self._standby.lowest_priority
-        if lowest is not None and job is lane.first and self._standby.priority(job) > lowest:
+        if lowest is not None and job.priority <= lane.first.priority and self._standby.priority(job) > lowest:
             plan = Preemption(self._pool, self._books, self._standby, attempt).plan(places)
             if plan:
                 return Choice(job, plan.grants, plan.victims)

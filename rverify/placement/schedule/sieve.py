@@ -11,7 +11,6 @@ from rverify.placement.model.gpu_requests import ALL_OF_A_GPU
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import HOST_MEMORY
 from rverify.placement.schedule.lanes import Lane, toggle
-from rverify.placement.schedule.order import effective_priority
 
 _FOR_EVER = 1 << 40
 _ROUNDING = 1e-3
@@ -39,7 +38,7 @@ class Sieve:
             self._write(lane, numbers, self._amounts(lane))
             self._family_of[lane.slot] = family = _family(lane)
             toggle(self._families, family, lane.bit)
-        priority = max(effective_priority(lane.first, self._policy) + _PRIORITY_ZERO, 0)
+        priority = max(lane.first.priority_under(self._policy) + _PRIORITY_ZERO, 0)
         self._write(lane, numbers, {self._shortest: int(min(lane.shortest, _FOR_EVER)), self._priority: priority})
 
     def discard(self, lane: Lane) -> None:

@@ -12,7 +12,6 @@ from rverify.placement.allocate.states import State
 from rverify.placement.model.job import Job
 from rverify.placement.schedule.books import Books, JobsByNode, without
 from rverify.placement.schedule.ends import nodes_held
-from rverify.placement.schedule.order import effective_priority
 from rverify.rspec.idset import IdSet
 
 _BELOW_ANY_PRIORITY = -(1 << 62)
@@ -44,7 +43,7 @@ class Standby:
         return int(self._by_priority[0][0]) if self._by_priority else None
 
     def priority(self, job: Job) -> int:
-        return effective_priority(job, self._pool.policy)
+        return job.priority_under(self._pool.policy)
 
     def add(self, job: Job) -> None:
         if job.preemptible_after is not None and job.preempted_for is None:

@@ -1,0 +1,88 @@
+"""What the engine remembers between passes changes no decision: an engine that is made anew for each decides alike."""
+
+import random
+
+import pytest
+from support import node
+
+from rverify import parse_policy
+from rverify.placement.model.job import Job
+from rverify.placement.model.node import nodes_of
+from rverify.placement.model.policy import ORDERS
+from rverify.placement.model.request import Request
+from rverify.placement.schedule import parts, reservation, sleepers
+from rverify.placement.schedule.commands import Cancel, Finish, Schedule, SetEnd, Submit
+from rverify.placement.schedule.engine import Engine
+from rverify.placement.schedule.snapshot import Snapshot
+
+NODE, NODES = node("two-socket"), 9
+
+
+def random_policy(rng):
+    rules = [
+        {"gpus": [{"max_sessions": 4}], "resources": {"disk": 6}},
+        {"hosts": "node[0-2]", "group": "rack1", "job_types": ["a", "b"]},
+        {"hosts": "node[6-8]", "job_types": ["b", "c"]},
+    ]
+    queue = {"order": rng.choice(ORDERS), "max_wait": rng.choice([60, 1000]), "backfill_depth": rng.choice([8, 99, 99])}
+    types = {"a": {}, "b": {}, "c": {"gpus": "2-3", "priority": rng.choice([0, 5])}}
+    return {"nodes": rules, "job_types": types, "queue": queue, "users": rng.choice([[], [{"max_gpus": 20}]])}
+
+
+def random_job(rng, job_id, now, preempts):
+    gpus = rng.choice([0, 1, 1, 2, 4])
+    share = rng.choice(
+        [{}, {"sessions": rng.randint(1, 3), "gpu_memory": rng.randint(1, 9) << 30}, {"gpu_fraction": 0.3}]
+    )
+    request = Request.of(
+        cores=rng.choice([1, 2, 3, 8]),
+        gpus=gpus,
+        type=rng.choice("abbbc"),
+        **rng.choice([{}] * 6 + [{"nodes": rng.randint(2, 6)}, {"tasks": rng.randint(2, 9)}, {"exclusive": True}]),
+        **rng.choice([{}, {}, {"resources": {"disk": rng.randint(1, 4)}}]),
+        **(share if gpus else {}),
+    )
+    return Job(
+        job_id,
+        request,
+        priority=rng.choice([8, 16, 16, 16, 24]),
+        duration=rng.choice([None, *[10, 30, 30, 100, rng.uniform(1, 200)] * 4]),
+        affinity=rng.choice([None] * 9 + ["x", "y"]),
+        affinity_required=True,
+        submitted=now,
+        user=rng.randrange(3),
+        preemptible_after=rng.choice([None, 0, 20]) if preempts else None,
+    )
+
+
+def promises(engine):
+    return [(each.job.id, each.time, each.nodes) for each in engine.reservations()]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_an_engine_without_memory_decides_alike(seed, monkeypatch):
+    rng, now = random.Random(seed), 0
+    if seed % 2:  # so that a small cluster takes the ways that are meant for a large one
+        monkeypatch.setattr(parts, "_FEW_NODES", 1)
+        monkeypatch.setattr(reservation, "_FEW_NODES", 1)
+        monkeypatch.setattr(sleepers, "_MOST_NODES", 4)
+    engine = Engine(Snapshot(nodes_of(NODE, NODES), parse_policy(random_policy(rng)), endless=seed % 3 == 0))
+    preempts, decided = rng.random() < 0.5, 0
+    for step in range(100):
+        now += rng.choice([0, 1, 5, 10])
+        for number in range(rng.randint(0, 4) if len(engine.waiting) < 40 else 0):
+            engine.apply(Submit(random_job(rng, f"{step}.{number}", now, preempts)), now)
+        for job in list(engine.running.values()):
+            if (job.end or now + 1) <= now or rng.random() < (0.5 if job.preempted_for else 0.02):
+                engine.apply(Finish(job.id), now)
+            elif job.end and rng.random() < 0.005:
+                engine.apply(SetEnd(job.id, job.end + 50), now)
+        if engine.waiting and rng.random() < 0.1:
+            engine.apply(Cancel(next(engine.in_order()).id), now)
+        fresh = Engine(engine.snapshot())
+        decisions = engine.apply(Schedule(), now)
+        assert decisions == fresh.apply(Schedule(), now), step
+        decided += len(decisions)
+        if step % 10 == 0:
+            assert promises(engine) == promises(Engine(engine.snapshot())), step
+    assert decided > 40
