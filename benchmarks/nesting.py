@@ -8,14 +8,14 @@ from pathlib import Path
 from benchmarks.measure import FIXTURES, REAL, Row, print_table
 from rverify import FluxInstance, load_topology, nest
 
-_TREES, _LIVE_TREES, _DEPTH = 10_000, 100, 3
+_TREES_EACH, _LIVE_TREES, _DEPTH = 400, 100, 3
 
 
 def run() -> None:
     paths = _machines()
     header = ("Machine", "Trees", "Allocations with GPUs", "Lose one: stock", "Lose one: rverify", "Failures: rverify")
     with ProcessPoolExecutor() as workers:
-        print_table(header, workers.map(_on_the_model, paths, [-(-_TREES // len(paths))] * len(paths)))
+        print_table(header, workers.map(_on_the_model, paths, [_TREES_EACH] * len(paths)))
 
 
 def run_live() -> None:

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 from driver_support import GPU_IS_LOST, G, Instance, NvidiaCard, pci, uuid
-from flux_support import Flux, child_of
+from flux_support import Flux, child_of, scheduled_by
 from support import RVERIFY, codes, r_dict, rverify, wait_until, write
 
 from rverify import Card, Machine, synthesize
@@ -146,6 +146,17 @@ def test_an_operators_drain_outlasts_a_recovery_and_health_outlasts_the_schedule
     assert [gpu["state"] for gpu in gpus(flux)] == ["up", "drained", "drained"]
     hardware.nvidia(3)
     wait_for_states(flux, "up", "drained", "up")
+
+
+def test_under_another_scheduler_a_job_is_told_of_its_gpu(hardware, flux_instance, tmp_path):
+    hardware.nvidia(2, gpu1={"ecc": 1})
+    dump = write(tmp_path / "dump.xml", rverify("dump").stdout)
+    flux = Flux(flux_instance(dump, options=scheduled_by("sched-simple")))
+    flux.flux("jobtap", "load", "alloc-bypass.so")
+    for gpu in "01":
+        r = json.dumps(r_dict(("0", "0", gpu), hosts=flux.flux("getattr", "hostlist")))
+        done = flux.run("flux", "run", f"--setattr=alloc-bypass.R={r}", *MASK)
+        assert (done.stdout.strip(), "gpu-unhealthy: GPU 1" in done.stderr) == (gpu, gpu == "1")
 
 
 def test_each_node_reports_for_itself(hardware, watched):

@@ -56,6 +56,7 @@ def _node_table(view: Topology, note: BrokerNote) -> dict[str, object]:
             "index": gpu.index,
             "fixed_entry": fixed.get(gpu.id),
             "only_alone": gpu.is_mig,
+            "finding": gpu.finding,
             "rings": [dict.fromkeys(ring, True) for ring in gpu.core_rings if ring != view.core_ids],
             "closest_nics": chooser.choose([gpu.id], "closest"),
             "ranked_nics": chooser.choose([gpu.id], len(view.nics) or 1),

@@ -109,6 +109,9 @@ local function start()
     if affinity ~= "off" then
         local rank = shell.rankinfo
         held = require "rverify.holding" (node, info, rank)
+        for _, gpu in ipairs(held.gpus) do -- another scheduler cannot keep a job off one GPU
+            if gpu.finding then shell.log_error("rverify: " .. gpu.finding) end
+        end
         if held.is_shared and is_in_device_cgroup() then
             shell.die("rverify: a shared GPU is not in R_lite, so this instance's device cgroup would deny it. "
                 .. "Ask for whole GPUs")
