@@ -159,6 +159,11 @@ def test_under_another_scheduler_a_job_is_told_of_its_gpu(hardware, flux_instanc
         assert (done.stdout.strip(), "gpu-unhealthy: GPU 1" in done.stderr) == (gpu, gpu == "1")
 
 
+def test_ids_that_are_a_guess_are_logged(hardware, watched):
+    hardware.hwloc_sees(2)
+    assert "gpu-ids-inferred: GPUs 0-1" in watched().flux("dmesg")
+
+
 def test_each_node_reports_for_itself(hardware, watched):
     hardware.nvidia(2)
     flux = watched(brokers=2)

@@ -13,6 +13,7 @@ import json
 import os
 import re
 import sys
+import syslog
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -36,6 +37,7 @@ from rverify.rspec.resource_set import ResourceSet
 from rverify.topology.model import Topology
 from rverify.topology.reader import parse_topology
 from rverify.topology.restrict import restrict_xml
+from rverify.verify.node import uncertain_ids
 
 _LEFT_TO_FLUX = "the topology is left as Flux restricts it"
 
@@ -121,11 +123,16 @@ class Startup:
             return
         with self._surviving("the health of this rank's GPUs is not watched"):
             self._watch_gpus(view)
+            self._log_doubts(self._origin.outer if self._origin else view)
         if r and not is_discovered and settings.verify != "off" and not self._is_fake:
             settings = settings._replace(verify="warn") if self._had_fault else settings
             with self._surviving("this rank was not verified"):
                 verify_rank(context, settings, r, view, origin if self._is_nested else None)
         stored.publish_topology(context.handle, self._rank, note.as_r_counts(view))
+
+    def _log_doubts(self, node: Topology) -> None:
+        for fault in () if self._is_nested else uncertain_ids(list(node.gpus), node):
+            self._context.handle.log(syslog.LOG_WARNING, f"rverify: {fault.line}")
 
     def _watch_gpus(self, view: Topology) -> None:
         if view.gpus and not self._is_fake and self._health_period != 0:
