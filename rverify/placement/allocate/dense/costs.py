@@ -123,5 +123,6 @@ class Costs:
         gpu, before = state.kind.gpus[index], room_of(state).free_parts[index]
         after = parts_free(state, index, slots * gpu.sessions_for(need), slots * need.gpu_memory)
         lost = self.stranding.in_slivers(gpu.limit)
-        taken = (before - after) / (len(lost) - 1)
-        return lost[after] - lost[before] + taken * zone.prices[index], taken
+        parts = len(lost) - 1
+        taken = (before - after) / parts
+        return lost[after] - lost[before] + taken * zone.prices[index] + _FULLER_FIRST * before / parts, taken

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
+from operator import add
 from typing import NamedTuple
 
 from rverify.placement.allocate.dense.room import amounts_asked, parts_of
@@ -67,7 +68,8 @@ class Stranding:
                 if after >= weighted / weight:
                     break
                 weighted, weight = weighted + after * chance, weight + chance
-            lost.append(weighted / weight)
+            in_two = map(add, lost[1:], reversed(lost))  # whatever fits two slivers also fits them joined
+            lost.append(min([weighted / weight, *in_two]))
         return [*lost, 0]
 
     def _new_too_few(self, idle: int) -> float:
