@@ -12,10 +12,11 @@ from operator import add
 from typing import NamedTuple
 
 from rverify.placement.allocate.dense.room import amounts_asked, parts_of
-from rverify.placement.model.mix import JobMix
+from rverify.placement.model.mix import Appetite, JobMix
 from rverify.placement.model.request import Need
 
 _OFFERS = 10  # how many jobs a sliver can choose among before the cluster is full; the order of magnitude is enough
+_GPUS_ASSUMED = 8  # jobs of a whole GPU and its share of the node, counted as seen, so that no first job rules alone
 
 
 class Hunger(NamedTuple):
@@ -40,15 +41,14 @@ class Stranding:
         return max(self._too_few(left) - self._too_few(idle), 0)
 
     def _hungers(self, need: Need) -> list[Hunger]:
-        """The keenest first. For a resource that no job has asked for until now, jobs are taken to match the supply."""
-        mix, supply = self.mix, self._supply
-        # The mean weighted by size. It lies above the plain mean by as much as jobs vary, which leaves a margin.
-        seen = [Hunger(name, each.squares / each.amount, each.gpus / mix.gpus) for name, each in mix.appetites.items()]
-        new = [Hunger(name, supply.get(name, 0), 1) for name in amounts_asked(need) if name not in mix.appetites]
-        return sorted(
-            (each for each in seen + new if supply.get(each.name)),
-            key=lambda each: (-each.share * each.per_gpu / supply[each.name], each.name),
-        )
+        """The keenest first. Until jobs show otherwise, they are taken to ask for what the cluster has for each GPU."""
+        mix, supply, hungers = self.mix, self._supply, []
+        for name in supply.keys() & {*mix.appetites, *amounts_asked(need)}:
+            seen, assumed = mix.appetites.get(name, Appetite()), _GPUS_ASSUMED * supply[name]
+            # The mean weighted by size. It lies above the plain mean by as much as jobs vary, which leaves a margin.
+            per_gpu = (seen.squares + assumed * supply[name]) / (seen.amount + assumed)
+            hungers.append(Hunger(name, per_gpu, seen.gpus / mix.gpus if seen.gpus else 1))
+        return sorted(hungers, key=lambda each: (-each.share * each.per_gpu / supply[each.name], each.name))
 
     def _in_slivers(self, limit: int) -> Sequence[float]:
         """For each number of parts that is free on a GPU with this limit, what will go unused.
@@ -59,7 +59,7 @@ class Stranding:
         counts = sorted(
             (portion.taken, count) for portion, count in self.mix.portions.items() if portion.parts == parts
         )
-        total = sum(count for _, count in counts)
+        total = sum(count for _, count in counts) + _GPUS_ASSUMED
         chances = [(size, _OFFERS * count / total) for size, count in counts]
         lost: list[float] = []
         for free in range(parts):
