@@ -74,7 +74,7 @@ STRANDED_BY_PACK = {
         [machine()] * 2,
         {"nodes": [{"hosts": "n0", "resources": {"key": 4}}]},
     ),
-    "slivers": (gpu_jobs("sessions", *[5, 5, 7, 3] * 7, 5, 3, 5, 7, cores=0), [machine(gpus=16)], limits(10)),
+    "slivers": (gpu_jobs("sessions", 7, 3, 7, 6, 1, 3, 3), [machine(gpus=3)], limits(10)),
     "slivers of memory": (gpu_jobs("gpu_memory", "9G", "12G", "4G", "7G", sessions=1), [SMALL], limits(8)),
     "GPU memory": ([*gpu_jobs("gpu_memory", "40G", "1G", "1G", "60G")], [BIG, SMALL], {}),
     "a vendor": (
