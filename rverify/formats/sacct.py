@@ -10,18 +10,20 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.base.units import parse_duration, parse_size
+from rverify.formats.dates import WrittenDate, parse_submit
 
 COLUMNS = "JobID,User,Submit,Eligible,Start,Elapsed,NTasks,NodeList,AllocTRES,ReqTRES"
 COMMAND = f"sacct -aP -S now-30days -o {COLUMNS}"
-_HEADER = re.compile(r'(?:^|[|;,\t ])"?jobid(?:raw)?"? *(?:[|;,\t ]|$)', re.IGNORECASE)
+_HEADER = re.compile(r'(?:^|[|;,\t ])"?job ?id(?: ?raw)?"? *(?:[|;,\t ]|$)', re.IGNORECASE)
 _OWN_COLUMNS = re.compile(r"tres|elapsed|nnodes|alloccpus|ncpus|exitcode", re.IGNORECASE)
 _LINES_BEFORE_HEADER = 10
 _NEVER = ("", "unknown", "none", "invalid")
@@ -36,6 +38,7 @@ _SHAPES = {
 }
 _JOB_ID = re.compile(r"[0-9]{1,10}(?:[_+][0-9]{1,10}|_\[.*)?")
 _MOST_EXTRA_FIELDS = 100
+_Value = TypeVar("_Value")
 
 
 class Tres(NamedTuple):
@@ -58,7 +61,7 @@ class SacctJob(NamedTuple):
     arrival: float | None  # when it was first free to start, in seconds since the epoch
     elapsed: float
     held: Tres
-    asked: Tres | None  # None without the column ReqTRES
+    asked: Tres | None  # None without ReqTRES
     hosts: str  # a Slurm hostlist; empty without the column NodeList
     tasks: int  # of its widest step; 0 if that is not known
     line: int
@@ -83,7 +86,7 @@ def parse_sacct(text: str, source: str) -> Accounting:
     separator = next((each for each in "|\t;," if each in lines[at]), None)
     if separator is None:
         raise InputError(f"sacct cuts values short in this form. Add -P: {COMMAND}", source, at + 1)
-    columns = [name.strip().lower() for name in _split(lines[at], separator)]
+    columns = [name.strip().lower().replace(" ", "") for name in _split(lines[at], separator)]
     _require_columns(columns, source, at + 1)
     jobs: dict[object, SacctJob] = {}
     waiting: set[str] = set()
@@ -92,7 +95,7 @@ def parse_sacct(text: str, source: str) -> Accounting:
         row = dict(zip(columns, map(str.strip, fields)))
         id_ = row.get("jobid") or row.get("jobidraw", "")
         try:
-            if id_.lower() in ("jobid", "jobidraw"):  # several outputs may be joined in one file
+            if id_.lower().replace(" ", "") in ("jobid", "jobidraw"):  # several outputs may be joined in one file
                 continue
             if "." in id_ or (last in jobs and _is_step_of(jobs[last], id_, row)):
                 if last in jobs and id_.partition(".")[0] == jobs[last].id:
@@ -110,6 +113,7 @@ def parse_sacct(text: str, source: str) -> Accounting:
     )
 
 
+@lru_cache(maxsize=4096)
 def parse_tres(text: str) -> Tres:
     """`cpu=8,gres/gpu:a100=2,gres/gpu=2,mem=32G,node=1`."""
     amounts: dict[str, int] = {}
@@ -118,7 +122,7 @@ def parse_tres(text: str) -> Tres:
         if not equals:
             raise InputError(f"expected resources such as cpu=8,gres/gpu=2, not {quoted(text)}")
         if re.fullmatch(r"node|cpu|mem|gres/(gpu|shard|mps)(:.*)?", name):
-            amounts[name] = parse_size(f"{value}M" if name == "mem" and value[-1:].isdigit() else value)
+            amounts[name] = _number(f"{value}M" if name == "mem" and value[-1:].isdigit() else value)
 
     def typed(name: str) -> dict[str, int]:
         return {key.partition(":")[2]: count for key, count in amounts.items() if key.startswith(f"gres/{name}:")}
@@ -143,9 +147,10 @@ def _require_columns(columns: Sequence[str], source: str, line: int) -> None:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    """Other separators than sacct's own come from a spreadsheet, which quotes."""
+    """sacct quotes nothing, and a spreadsheet does."""
     try:
-        return line.split("|") if separator == "|" else next(csv.reader([line], delimiter=separator), [])
+        is_plain = separator == "|" and not re.fullmatch(r'".*"\|".*"', line)
+        return line.split("|") if is_plain else next(csv.reader([line], delimiter=separator), [])
     except csv.Error:
         return [line]
 
@@ -160,7 +165,7 @@ def _rows(
         more = _split(line, separator)
         if fields:
             fields += more[1:]  # what a line break parts is free text, of which the start will do
-        elif not line.strip(f"{separator} ") or (len(more) == 1 and (columns[-1] in _FREE_TEXT or line[0] == "#")):
+        elif not line.strip(f"{separator} ") or (len(more) == 1 and (columns[-1] in _FREE_TEXT or line[0] in "#`")):
             continue
         else:
             fields, first = more, number
@@ -204,12 +209,12 @@ def _job(id_: str, row: Mapping[str, str], line: int) -> SacctJob | None:
     """None for a job that never started."""
     if not _JOB_ID.fullmatch(id_):
         raise InputError(f"expected a job id such as 123 or 123_4, not {quoted(id_)}")
-    submit, eligible, start, end = (_moment(row.get(name, "")) for name in ("submit", "eligible", "start", "end"))
-    elapsed = _seconds(row.get("elapsedraw") or row.get("elapsed", ""))
+    submit, eligible, start, end = (_cell(row, name, _moment) for name in ("submit", "eligible", "start", "end"))
+    elapsed = _cell(row, "elapsedraw" if row.get("elapsedraw") else "elapsed", _seconds)
     if elapsed is None and start and end:
         elapsed = max(end - start, 0)
-    asked = parse_tres(row["reqtres"]) if "reqtres" in row else None
-    held = parse_tres(row.get("alloctres", row.get("reqtres", "")))
+    asked = _cell(row, "reqtres", parse_tres) if row.get("reqtres") else None
+    held = _cell(row, "alloctres" if "alloctres" in row else "reqtres", parse_tres)
     was_waiting = row.get("state", "").upper() in ("PENDING", "PD") or row.get("nodelist") == "None assigned"
     has_started = start is not None if "start" in row else "alloctres" in row or bool(row.get("nodelist"))
     if held == Tres() and elapsed and not was_waiting:
@@ -225,19 +230,37 @@ def _job(id_: str, row: Mapping[str, str], line: int) -> SacctJob | None:
     return SacctJob(id_, user, arrival, elapsed or 0, held, asked, hosts, _count(row, "ntasks"), line)
 
 
+def _cell(row: Mapping[str, str], column: str, parse: Callable[[str], _Value]) -> _Value:
+    try:
+        return parse(row.get(column, ""))
+    except InputError as error:
+        raise InputError(f"{column}: {error.message}") from None
+
+
 def _count(row: Mapping[str, str], *columns: str) -> int:
-    return next((parse_size(row[column]) for column in columns if row.get(column)), 0)
+    return next((_cell(row, column, _number) for column in columns if row.get(column)), 0)
 
 
+def _number(text: str) -> int:
+    """sacct shortens 1024 to 1K."""
+    if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?[KMGTP]?", text):
+        raise InputError(f"expected a count, not {quoted(text)}")
+    return parse_size(text)
+
+
+@lru_cache(maxsize=4096)
 def _moment(text: str) -> float | None:
     """sacct prints local time, or with SLURM_TIME_FORMAT=%s the seconds themselves."""
     if text.lower() in _NEVER:
         return None
-    try:
-        return int(text) if re.fullmatch("[0-9]{1,12}", text) else datetime.fromisoformat(text).timestamp()
-    except (ValueError, OverflowError):
-        cure = "unset SLURM_TIME_FORMAT, and run sacct again"
-        raise InputError(f"expected a time such as 2026-03-01T08:00:00, not {quoted(text)}; {cure}") from None
+    if re.fullmatch("[0-9]{9,12}", text):
+        return int(text)
+    with suppress(InputError, ValueError, OverflowError):
+        if isinstance(date := parse_submit(text), WrittenDate):
+            (seconds,) = {each.timestamp() for each in (date.day_first, date.month_first) if each}
+            return seconds
+    cure = "unset SLURM_TIME_FORMAT, run sacct again, and keep the file as it is"
+    raise InputError(f"expected a time such as 2026-03-01T08:00:00, not {quoted(text)}; {cure}")
 
 
 def _seconds(text: str) -> float | None:

@@ -190,7 +190,8 @@ def test_what_is_assumed_is_said(text, said):
         ("JobID  Elapsed  AllocTRES\n-----  -------  ---------\n1  00:01:00  billing=+\n", "Add -P"),
         (f"{HEAD}\n{ROW[:20]}", "2: the row has 3 fields"),
         (f"{HEAD}\n{ROW.replace('2026-03-01T08:00:00', 'Ystday 08:00')}", "SLURM_TIME_FORMAT"),
-        (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=many')}", "2: expected an amount"),
+        (f"{HEAD}\n{ROW.replace('2026-03-01T', '01/03/2026 ')}", "2: submit: expected a time"),
+        (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=many')}", "2: alloctres: expected a count"),
         (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=9P')}", "2: the job has more than"),
         (f"{HEAD}\n{ROW.rpartition('|')[0]}|", "AllocTRES is empty"),
     ],
@@ -198,3 +199,18 @@ def test_what_is_assumed_is_said(text, said):
 def test_bad_records(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         load_jobs(write(tmp_path / "sacct.txt", text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join('"' + line.replace("|", '"|"') + '"' for line in (HEAD, ROW)),
+        "\n".join('"' + line.replace("|", '","') + '"' for line in (HEAD, ROW)),
+        f"\ufeff{HEAD}\r\n{ROW}\r\n".replace("|", ";").replace("JobID", "Job ID"),
+        f"```\n$ sacct -P -o JobID,Elapsed\n{HEAD}\n\n{ROW}\n```\n",
+        f"{HEAD}\n{ROW.replace('2026-03-01T', '26.03.2026 ')}",
+        f"{HEAD}\n{ROW.replace('2026-03-01T08:00:00', '1772352000')}",
+    ],
+)
+def test_records_as_people_save_them(tmp_path, text):
+    assert load_jobs(write(tmp_path / "saved", text)) == load_jobs(write(tmp_path / "clean", f"{HEAD}\n{ROW}\n"))
