@@ -115,17 +115,21 @@ def test_a_lost_gpu_drains_and_the_node_resumes_but_never_from_anothers_drain(fl
     for host in ("n1", "n2"):
         replace_dump(fleet, host, sound)
     health_check(fleet, "n1", "n2")
-    assert (reason(fleet, "n1"), reason(fleet, "n2")) == ("none", "new cables")
+    assert ("DRAIN" in fleet.out("scontrol", "show", "node", "n1"), reason(fleet, "n2")) == (False, "new cables")
     assert (codes(audit(fleet)), "node-closed" in codes(audit(fleet), "warning")) == (UNSAFE_ORDER, True)
     fleet.run("scontrol", "update", "NodeName=n2", "State=RESUME")
 
 
-def test_slurmds_own_health_checks_drain_and_resume(slurm_cluster):
-    cluster = slurm_cluster(xml("two-socket"), nodes=1, hooks=True, settings=EVERY_SECOND)
+def test_slurmds_own_health_checks_drain_and_resume_but_not_from_slurms_next_drain(slurm_cluster):
+    cluster = slurm_cluster(xml("two-socket"), nodes=1, hooks=True, settings={**EVERY_SECOND, "Epilog": "/bin/false"})
     replace_dump(cluster, "node0", xml("unequal").read_text())
     cluster.wait_until(lambda: cluster.node_states() == ["drained"], "the drain")
     replace_dump(cluster, "node0", xml("two-socket").read_text())
     cluster.wait_until(lambda: cluster.node_states() == ["idle"], "the node to resume")
+    submit(cluster, script="true")
+    cluster.wait_until(lambda: cluster.node_states() == ["drained"], "the Epilog to fail")
+    after_health_checks(cluster, "node0")
+    assert cluster.node_states() == ["drained"]
 
 
 def test_audit_asks_the_controller_twice_however_many_jobs_run(fleet, tmp_path):

@@ -10,6 +10,8 @@ from rverify.plugins.slurm.jobs.nodes import REASON_PREFIX, SlurmNode, parse_nod
 from rverify.plugins.slurm.jobs.scontrol import scontrol
 
 _LONGEST_REASON = 1000
+# Without slurmdbd, 25.11 keeps a resumed node's reason and reuses it for its own next drain, which is not ours.
+RESUMED = "resumed by rverify"
 
 
 class NodeState:
@@ -30,7 +32,7 @@ class NodeState:
             return False  # the next health check asks again
         if not node.is_drained_by_us or node.states & {"FAIL", "INVALID_REG", "REBOOT_REQUESTED", "REBOOT_ISSUED"}:
             return False
-        self._update("State=UNDRAIN")  # unlike RESUME, it leaves a node down that is down
+        self._update("State=UNDRAIN", f"Reason={RESUMED}")  # unlike RESUME, it leaves a node down that is down
         return True
 
     def _ask(self) -> SlurmNode:
