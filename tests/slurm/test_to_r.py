@@ -6,7 +6,7 @@ import pytest
 from support import FIXTURES, rverify, write
 
 from rverify import InputError, ResourceSet
-from rverify.plugins.slurm.jobs.records import Shard, parse_gres
+from rverify.plugins.slurm.jobs.records import Shard, parse_gres, parse_job_records
 
 releases = pytest.mark.parametrize("release", ["22.05", "24.11", "26.05"])
 
@@ -71,6 +71,12 @@ def test_what_holds_no_allocation(release):
     text = recorded(release, "unlike")
     assert "was -d left out" in to_r(text.replace("JOB_GRES", "X"), status=2).stderr
     assert "truncated" in to_r(text[: text.index("Nodes=node1 CPU_IDs")], status=2).stderr
+
+
+@releases
+@pytest.mark.parametrize("case", ["typed", "heterogeneous"])
+def test_a_jobs_name_has_none_of_the_lines_after_it(release, case):
+    assert {job.submission.name for job in parse_job_records(recorded(release, case), case)} == {"wrap"}
 
 
 def test_a_jobs_name_is_not_read_as_fields():

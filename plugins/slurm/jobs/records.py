@@ -18,6 +18,7 @@ _RECORD = re.compile(r"^[ \t]*(?=JobId=[0-9]+ )", re.MULTILINE)
 _NODES = re.compile(r"\s+Nodes=(\S+) CPU_IDs=(\S*) Mem=\S+ GRES=(\S*)")
 _DETAIL_START = re.compile(r"CoreSpec=\S+\s+JOB_GRES=\S*|ThreadSpec=\S+\s+JOB_GRES=\S*")
 _GRES = re.compile(r"(?:gres[:/])?([^:,()=]+)((?:[:=][^:,()]+|:\(null\))*)(?:\(([^()]*)\))?(?:,|$)")
+_AFTER_THE_NAME = re.compile(r"(?:\s{1,9}(?:SLUID|HetJobIdSet)=\S*){1,2}$")
 _FIELD = re.compile(r"(?<!\S)([A-Za-z]+)=(\S*)")
 _SHARED = ("shard", "mps")
 
@@ -97,7 +98,7 @@ def _record(chunk: str) -> JobRecord:
     if nodes and sorted(host for node in nodes for host in node.hosts) != sorted(expand(listed)):
         raise InputError(f"the details of job {label} do not cover its nodes, {listed}; is the output truncated?")
     end = 0 if field("TimeLimit") == "UNLIMITED" else _seconds(field("EndTime"))
-    name = rest[: len(rest) - len(body)].strip()
+    name = _AFTER_THE_NAME.sub("", rest[: len(rest) - len(body)].strip())
     submission = read_submission(name, fields, _seconds(fields.get("SubmitTime", "")))
     return JobRecord(
         ids["JobId"], label, field("JobState"), _seconds(field("StartTime")), end, nodes, False, submission
