@@ -285,10 +285,15 @@ def _select_type(case, rng):
     return True
 
 
+def _accounting(case, rng):
+    case.settings.update(AccountingStorageTRES="gres/gpu")
+    return True
+
+
 CHANGES = (
     *(_drop_key, _drop_line, _repeat_line, _one_more_gpu, _misspell_key, _reorder_keys, _retype, _swap_file_keys),
     *(_change_count, _change_count, _change_type, _change_type, _garble_entry, _gres_types),
-    *(_autodetect, _no_plugin, _fileless_gpu, _node_line, _select_type, _second_share, _only_a_count),
+    *(_autodetect, _no_plugin, _fileless_gpu, _node_line, _select_type, _second_share, _only_a_count, _accounting),
     _set(["gpu"], "Count", ("1", "2", "4", "two", "0")),
     _set(["gpu"], "Type", ("h100", "A100", "t4")),
     _set(["gpu"], "Name", ("GPU", "gpus", "nic")),
@@ -299,4 +304,5 @@ CHANGES = (
     _set(["shard", "mps"], "Count", ("3", "7", "24", "1K")),
     _set(["shard", "mps"], "File", ("{dev}/nvidia0", f"{{dev}}/nvidia{MOST_GPUS}", "{dev}/nvidia[0-1]")),
     _set(["shard", "mps"], "Type", ("t4", "a100")),
+    _set(["scratch"], "Count", ("1K", "8K")),
 )

@@ -140,3 +140,22 @@ def test_efficiency_cores_count_only_where_slurm_counts_them(tmp_path, shape, ve
 def test_a_way_to_share_that_precedes_gpu_counts_as_the_last(tmp_path, types, expected):
     lines = f"{TWO};Name=mps Count=8 File=/dev/nvidia[0-1]"
     assert codes(findings(tmp_path, "gpu:2,mps:8,shard:8", lines, types=types)) == expected
+
+
+@pytest.mark.parametrize(
+    ("gres", "lines", "expected"),
+    [
+        ("disk:ssd:8", "Name=disk Type=ssd Count=3", "gres-count-mismatch"),
+        ("disk:ssd:8", "Name=disk Type=ssd Count=3;Name=disk Type=ssd Count=5", "gres-count-mismatch"),
+        ("disk:ssd:8,disk:hdd:2", "Name=disk Type=ssd Count=8;Name=disk Type=hdd Count=2", ""),
+        ("disk:8", "Name=disk Count=3", ""),
+    ],
+)
+def test_the_parts_of_a_typed_count_do_not_add_up(tmp_path, gres, lines, expected):
+    assert codes(findings(tmp_path, f"gpu:2,{gres}", f"{TWO};{lines}", types="gpu,disk")) == expected
+
+
+@pytest.mark.parametrize(("storage", "expected"), [("none", "needs-slurmdbd"), ("slurmdbd", "")])
+def test_accounting_for_gpus_needs_slurmdbd(tmp_path, storage, expected):
+    settings = f"gpu\nAccountingStorageTRES=cpu,gres/gpu\nAccountingStorageType=accounting_storage/{storage}"
+    assert codes(findings(tmp_path, "gpu:2", TWO, types=settings)) == expected

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rverify.base.text import plural, quoted
 from rverify.plugins.slurm.config import releases
-from rverify.plugins.slurm.config.gres_lines import SHARED
+from rverify.plugins.slurm.config.gres_lines import SHARED, Record
 from rverify.plugins.slurm.config.node_config import NodeConfig
 from rverify.plugins.slurm.config.sharing import is_tracked, mig_faults, sharing_faults
 from rverify.rspec.idset import IdSet
@@ -80,6 +80,10 @@ def _counts(config: NodeConfig, name: str) -> Iterator[Fault]:
     elif miscased:
         text = f"Type={miscased.type} is in another letter case on {node.line.place}, and Slurm takes them for two."
         yield miscased.line.fault("gres-type-mismatch", f"{text} Spell them alike.")
+    elif name != "gpu" and (split := _split_type(records)):
+        amounts = " and ".join(str(record.amount) for record in split)
+        text = f"{name}:{split[0].type} comes in parts of {amounts}, and Slurm keeps only the last. Give it one line"
+        yield split[0].line.fault("gres-count-mismatch", f"{text}, with the count that {node.line.place} has.")
     elif sum(record.amount for record in records if record.line is not node.line) < in_file:
         if total or listed[0].line.first_key == "nodename":
             effect = "of which Slurm drops what is not declared. Make them agree"
@@ -90,6 +94,14 @@ def _counts(config: NodeConfig, name: str) -> Iterator[Fault]:
         yield listed[0].line.fault("gres-count-mismatch", f"{both}, {effect}.", WARNING)
     elif lacking and any(record.files for record in listed) and name != "gpu":
         yield Fault("gres-count-mismatch", WARNING, IdSet(), f"{both}, so some have no device. Make them agree.")
+
+
+def _split_type(records: Sequence[Record]) -> list[Record]:
+    """The records of a type that has several, and no files. What Gres= has beyond gres.conf is one more."""
+    if any(record.files for record in records):
+        return []
+    of_a_type = ([other for other in records if other.type == record.type] for record in records if record.type)
+    return next((parts for parts in of_a_type if len(parts) > 1), [])
 
 
 def _cores(config: NodeConfig) -> Iterator[Fault]:

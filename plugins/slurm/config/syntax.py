@@ -46,6 +46,7 @@ def file_faults(conf: SlurmConf, release: Release | None) -> Iterator[Fault]:
         text = f"{host} is also on {conf.nodes[host].line.place}, so slurmctld does not start. Name it once."
         yield line.fault("node-listed-twice", text)
     yield from _shared_types(conf)
+    yield from _accounted_gres(conf)
 
 
 def _slurm_conf_flaw(line: Line, release: Release | None) -> str | None:
@@ -86,6 +87,14 @@ def _shared_types(conf: SlurmConf) -> Iterator[Fault]:
     if "selecttype" in conf.settings and not conf.has("selecttype", "cons_tres"):
         text = f"with {shared} in GresTypes, slurmctld starts only with SelectType=select/cons_tres. Set that."
         yield line.fault("needs-cons-tres", text)
+
+
+def _accounted_gres(conf: SlurmConf) -> Iterator[Fault]:
+    names = [name for name in conf.settings.get("accountingstoragetres", "").split(",") if name[:5].lower() == "gres/"]
+    if names and not conf.has("accountingstoragetype", "slurmdbd"):
+        cure = "Set AccountingStorageType=accounting_storage/slurmdbd, or drop it"
+        text = f"slurmctld does not start with {names[0]} in AccountingStorageTRES and no slurmdbd. {cure}."
+        yield conf.lines_of("accountingstoragetres")[-1].fault("needs-slurmdbd", text)
 
 
 def _sentence(text: str) -> str:
