@@ -7,7 +7,7 @@ import time
 
 import pytest
 from slurm_support import cancel_all, held_gpus, hybrid_xml, replace_dump, submit, with_driver_facts
-from support import RVERIFY, codes, write, xml
+from support import RVERIFY, codes, limits, write, xml
 
 from rverify import Card, Machine, SlurmCluster, synthesize
 from rverify.local.directory import default_state_dir
@@ -210,3 +210,28 @@ def test_the_state_directory_of_run_goes_with_the_job(fleet):
     assert os.listdir(state)
     cancel_all(fleet)
     assert not state.exists()
+
+
+def test_run_stays_within_the_shards_of_its_job(slurm_cluster):
+    cluster = slurm_cluster(xml("two-socket"), nodes=1, policy=limits(8))
+
+    def run(sessions):
+        inner = (RVERIFY, "run", "--max-sessions", 8, "--sessions", sessions, "--", "true")
+        return cluster.run("srun", "--gres=shard:3", "env", f"HWLOC_XMLFILE={xml('two-socket')}", *inner, check=False)
+
+    within, beyond = run(3), run(4)
+    assert (within.returncode, beyond.returncode) == (0, 1)
+    assert "has 0/3" in beyond.stderr
+
+
+def test_an_mps_node_stays_up_and_its_jobs_hold_a_part_of_one_gpu(slurm_cluster):
+    gres = "Name=gpu File={dev}/nvidia[0-1] Cores=0-7\nName=gpu File={dev}/nvidia[2-3] Cores=8-15\nName=mps Count=400\n"
+    options = {"settings": {"GresTypes": "gpu,mps"}, "node": {"Gres": "gpu:4,mps:400"}}
+    cluster = slurm_cluster(xml("two-socket"), nodes=1, hooks=True, gres=gres, **options)
+    submit(cluster, "--gres=gpu:3", wait=True)
+    job = submit(cluster, "--gres=mps:25", wait=True)
+    check = cluster.out("srun", f"--jobid={job}", RVERIFY, "check", "--topology", xml("two-socket"), "--json")
+    shares = json.loads(cluster.out(RVERIFY, "slurm", "to-r", job))["scheduling"]["rverify"]["hosts"]["node0"]
+    mask = cluster.out("srun", f"--jobid={job}", "printenv", "CUDA_VISIBLE_DEVICES")
+    assert shares == [{"gpus": [{"id": int(mask), "sessions": 25, "max_sessions": 100}]}]
+    assert (json.loads(check)["findings"], audit(cluster)["findings"], reason(cluster, "node0")) == ([], [], "none")
