@@ -1,5 +1,6 @@
 """A real Slurm of two nodes. RVERIFY_SLURM_PREFIX chooses the release."""
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -11,6 +12,7 @@ from slurm_support import OPENING, cancel_all, held_gpus, running, submit
 from support import RVERIFY, codes, limits, xml
 
 from rverify import FluxInstance
+from rverify.plugins.slurm.config.releases import Release
 
 PREFER_2_0_1 = [{"gpus": [{"ids": gpu, "priority": priority} for gpu, priority in ((2, 3), (0, 2), (1, 1))]}]
 UNEQUAL = limits(18, 15, 22, mode="priority", nodes=PREFER_2_0_1)
@@ -129,7 +131,8 @@ def test_flux_inside_a_job_and_the_chain_up_to_slurm(cluster):
 def test_pyslurm_and_scontrol_give_the_same_r(cluster, options):
     submit(cluster, "-wnode0", "--gres=gpu:1", wait=True)
     job = submit(cluster, *options.split(), wait=True)
-    via = "auto" if "shard" in options else "pyslurm"
+    is_of_the_release = Release.parse(importlib.metadata.version("pyslurm")) == cluster.version
+    via = "pyslurm" if is_of_the_release and "shard" not in options else "auto"  # which falls back to scontrol
     assert cluster.out(RVERIFY, "slurm", "to-r", job, "--via", via) == cluster.out(
         RVERIFY, "slurm", "to-r", job, "--via", "scontrol"
     )

@@ -25,7 +25,8 @@ def load_record(job_id: str, env: Mapping[str, str], timeout: float) -> JobRecor
         raise CannotAnswerError("pyslurm is not installed; install the release that matches Slurm's")
     done = ask(["env", "--chdir=/", sys.executable, "-m", __name__, job_id], env, timeout, "pyslurm")
     if done.returncode:
-        raise CannotAnswerError(f"pyslurm: {done.stderr.strip().rpartition(chr(10))[2]}")
+        said = done.stderr.strip().rpartition("\n")[2]
+        raise CannotAnswerError(f"pyslurm: {said}. If it is not of Slurm's release, use --via scontrol")
     job = json.loads(done.stdout)
     nodes = tuple(NodeRecord((host,), IdSet.coerce(cores), IdSet.coerce(gpus)) for host, cores, gpus in job["nodes"])
     return JobRecord(job_id, job_id, job["state"], job["start"], job["end"], nodes, counts_cores=True)

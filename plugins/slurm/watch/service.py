@@ -11,6 +11,7 @@ from rverify.base.errors import InputError
 from rverify.base.records import to_json
 from rverify.base.text import quoted
 from rverify.formats.messages import Json, write_why
+from rverify.formats.sacct import COMMAND
 from rverify.placement.report.history import History, Window
 from rverify.placement.report.overview import figures_of, overview_of
 from rverify.plugins.slurm.config.conf import SlurmConf, find_conf
@@ -62,7 +63,7 @@ class SlurmService:
         raise InputError("Slurm tells rverify nothing of its decisions. For past jobs, run: sacct")
 
     def history(self, window: Window, with_requests: bool) -> History:
-        raise InputError("Slurm keeps its own history. Run: sacct")
+        raise InputError(f"Slurm keeps its own history. `rverify place` replays the output of: {COMMAND}")
 
     def _reporter(self) -> SlurmReporter:
         path = find_conf(self._env)
