@@ -16,6 +16,7 @@ from rverify.placement.model.job import DEFAULT_PRIORITY, Job
 from rverify.placement.model.node import Offer
 from rverify.placement.model.policy import Policy
 from rverify.rspec.idset import IdSet
+from rverify.verify.health import gone_cards, gone_since
 from rverify.verify.node import uncertain_ids
 
 
@@ -79,6 +80,8 @@ def _settle_node(ledger: Ledger, state: State, node: RememberedNode, is_first: b
     has_news = node.topology is not state.topology and (
         node.discovered or (not state.rules.standing and _facts(node) != _facts(state.node))
     )
+    if is_other and node.discovered and state.node.discovered:
+        yield from (f"gpu-lost: {card}" for card in gone_cards(gone_since(state.topology, node.topology)))
     if is_first or is_other or has_news:
         state.set_node(node._replace(offer=offer))
         ledger.tell_of_health(state)

@@ -54,6 +54,19 @@ def test_a_gpu_that_was_lost_from_the_start_returns_with_its_facts(hardware):
     assert (mask("--gpu-memory", "1G"), gpus("uuid")) == ("0", [uuid(0), uuid(1)])
 
 
+def test_the_first_run_without_a_card_names_it(hardware):
+    hardware.nvidia(3)
+    assert mask() == "0"
+    hardware.without_the_first_of(3)
+    assert [f"({uuid(0)}), which was GPU 0, is gone" in rverify("run", *MASK).stderr for _ in "12"] == [True, False]
+
+
+def test_a_card_that_is_out_from_the_start_is_one_event(hardware):
+    hardware.nvidia(2, gpu0={"ecc": 1})
+    assert mask() == "1"
+    assert rverify("events").stdout.count("gpu-out") == 1
+
+
 def test_an_operators_drain_never_returns(hardware):
     hardware.nvidia(2, gpu0={"ecc": 1})
     assert mask() == "1"
