@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from math import inf
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -31,6 +31,7 @@ from rverify.local.state import State
 from rverify.local.store import Json, Store
 from rverify.local.stored_file import DamagedError, reading
 from rverify.local.stored_node import RememberedNode
+from rverify.placement.model.node import GpuCondition
 from rverify.placement.report.history import PastJob
 from rverify.placement.schedule.commands import SetConditions
 from rverify.placement.schedule.decisions import HealthChanged, PolicyChanged
@@ -131,11 +132,18 @@ class Ledger:
         if node := node or self.remembered_node():
             self.health.ask(node.topology)
 
-    def tell_of_health(self, state: State) -> None:
+    def replace_node(self, state: State, node: RememberedNode) -> None:
+        """What this change has already told of a card's health is not told again."""
+        known = state.engine.conditions_of(0)
+        told = {gpu.identity: GpuCondition(known.get(gpu.id, GpuCondition()).problem) for gpu in state.topology.gpus}
+        state.set_node(node)
+        self.tell_of_health(state, {gpu.id: told[gpu.identity] for gpu in node.topology.gpus if gpu.identity in told})
+
+    def tell_of_health(self, state: State, told: Mapping[int, GpuCondition] | None = None) -> None:
         """Give the engine the drivers' last answers. Only what is news becomes an event."""
         if self.within:
             return  # the jobs beside the enclosing one would look like outsiders
-        last = self.health.last_conditions(state.topology)
+        last = {**self.health.last_conditions(state.topology), **(told or {})}
         state.engine.apply(SetConditions(0, last), state.now)
         state.apply(SetConditions(0, self.health.conditions(state.topology, state.engine.running.values(), last)))
 

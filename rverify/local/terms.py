@@ -83,8 +83,7 @@ def _settle_node(ledger: Ledger, state: State, node: RememberedNode, is_first: b
     if is_other and node.discovered and state.node.discovered:
         yield from (f"gpu-lost: {card}" for card in gone_cards(gone_since(state.topology, node.topology)))
     if is_first or is_other or has_news:
-        state.set_node(node._replace(offer=offer))
-        ledger.tell_of_health(state)
+        ledger.replace_node(state, node._replace(offer=offer))
         yield from (fault.line for fault in uncertain_ids(list(node.topology.gpus), node.topology) if not ledger.within)
     elif offer != state.node.offer and ledger.layout.group is None:
         state.set_node(state.node._replace(offer=offer))
