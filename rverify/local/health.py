@@ -22,7 +22,7 @@ from rverify.topology.drivers import asking, processes, readings
 from rverify.topology.drivers.answer import Answer, Use
 from rverify.topology.drivers.lineup import has_a_card_in_common
 from rverify.topology.drivers.states import FAULT_CODES, LOST
-from rverify.topology.drivers.usage import tenants
+from rverify.topology.drivers.usage import Tenant, tenants
 from rverify.topology.live import XML_VARIABLE
 from rverify.topology.model import HIDDEN, Gpu, Topology
 
@@ -65,6 +65,10 @@ class Health:
     def has_drivers(self) -> bool:
         return bool(self._answers)
 
+    @property
+    def sees_processes(self) -> bool:
+        return any(device.use and device.use.processes for answer in self._answers for device in answer.listed)
+
     def contradicts(self, discovered: Topology) -> bool:
         is_another_machine = os.environ.get(XML_VARIABLE) and not any(
             has_a_card_in_common(answer, discovered.gpus) for answer in self._answers
@@ -93,8 +97,9 @@ class Health:
         return {gpu.id: GpuCondition(str(findings[_key(gpu)])) for gpu in topology.gpus if _key(gpu) in findings}
 
     def conditions(
-        self, topology: Topology, running: Iterable[Job], last: Mapping[int, GpuCondition]
+        self, topology: Topology, running: Iterable[Job], holders: Mapping[str, int], last: Mapping[int, GpuCondition]
     ) -> dict[int, GpuCondition]:
+        """`holders` has each job's process."""
         answers = self._about(topology)
         devices, booked = readings.read_gpus(topology, answers), bookings_by_rank(running, [0]).get(0, {})
         conditions = {}
@@ -102,7 +107,10 @@ class Health:
             if gpu.id in devices and gpu.state != HIDDEN:
                 use = devices[gpu.id].use or Use()
                 measured = Measured(use.memory, use.utilization)
-                conditions[gpu.id] = condition_of(gpu.finding, measured, tenants(use, _jobs_of), booked.get(gpu.id, {}))
+                on_gpu = booked.get(gpu.id, {})
+                own = {job: holders[job] for job in on_gpu if job in holders}
+                traced = [_traced(tenant, own) for tenant in tenants(use, _jobs_of)]
+                conditions[gpu.id] = condition_of(gpu.finding, measured, traced, on_gpu)
             elif gpu.id in last and (answers or self.failures):
                 conditions[gpu.id] = GpuCondition(last[gpu.id].problem)
             elif gpu.finding and not (self.failures and self._file.exists()):  # the file's word, if none is newer
@@ -132,3 +140,14 @@ def _key(gpu: Gpu) -> str:
 def _jobs_of(pid: int) -> Iterator[str]:
     """Its ancestors count too, since a process may clear its environment, or run under a nested `run`."""
     return filter(None, (processes.variable(each, JOB_VARIABLE) for each in processes.lineage(pid)))
+
+
+def _traced(tenant: Tenant, holders: Mapping[str, int]) -> Tenant:
+    """A lease has no job in its environment, and another user's environment cannot be read, so ancestry tells."""
+    if any(job in holders for job in tenant.jobs):
+        return tenant
+    for pid in processes.lineage(tenant.pid):
+        if jobs := tuple(job for job, holder in holders.items() if holder == pid):
+            # Of one process's several jobs on this GPU it could be any, as a process that cannot be seen could.
+            return tenant._replace(jobs=jobs) if len(jobs) == 1 else tenant._replace(name=None)
+    return tenant

@@ -145,7 +145,9 @@ class Ledger:
             return  # the jobs beside the enclosing one would look like outsiders
         last = {**self.health.last_conditions(state.topology), **(told or {})}
         state.engine.apply(SetConditions(0, last), state.now)
-        state.apply(SetConditions(0, self.health.conditions(state.topology, state.engine.running.values(), last)))
+        holders = state.holders if self.health.sees_processes else {}
+        now = self.health.conditions(state.topology, state.engine.running.values(), holders, last)
+        state.apply(SetConditions(0, now))
 
     def change(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,23 +54,26 @@ def _for_a_member(ledger: Ledger, remembered: RememberedNode | None) -> Remember
 def look_from_outside(state_dir: Path, node: Topology, answers: Sequence[Answer]) -> OutsideView:
     """To `doctor`, a job of any ledger or resource manager accounts for a process."""
     records, held = {}, set[tuple[str, "int | None"]]()
+    holders = set[int]()
     with contextlib.suppress(RverifyError, OSError):  # there may be no ledger
         ledger = Ledger(state_dir)
         remembered = ledger.remembered_node()
         if remembered and (remembered.discovered or is_this_machine(remembered.topology, answers)):
             records[str(state_dir)] = remembered.topology
-            jobs = (job for job in ledger.snapshot().engine.running.values() if ledger.roll_call().is_alive(job.id))
+            state = ledger.snapshot()
+            holders = set(state.holders.values())
+            jobs = (job for job in state.engine.running.values() if ledger.roll_call().is_alive(job.id))
             held = {remembered.topology.gpu(gpu).identity for job in jobs for gpu in job.grants[0].gpus}
     accounts = {}
     for gpu, device in read_gpus(node, answers).items():
         if device.use:
-            on_gpu = tenants(device.use, _any_job)
+            on_gpu = tenants(device.use, lambda pid: _any_job(pid, holders))
             traced = any(tenant.jobs for tenant in on_gpu)
             booked = {_ANY_JOB: 0} if traced or node.gpu(gpu).identity in held else {}
             accounts[gpu] = account(device.use.memory, on_gpu, booked)
     return OutsideView(records, accounts)
 
 
-def _any_job(pid: int) -> Iterator[str]:
-    if any(processes.name(each) in _LAUNCHERS for each in processes.lineage(pid)):
+def _any_job(pid: int, holders: Container[int]) -> Iterator[str]:
+    if any(each in holders or processes.name(each) in _LAUNCHERS for each in processes.lineage(pid)):
         yield _ANY_JOB

@@ -86,6 +86,12 @@ class State:
     def jobs(self) -> list[Job]:
         return [*self.engine.running.values(), *self.engine.waiting.values(), *self.aside.values()]
 
+    @property
+    def holders(self) -> dict[str, int]:
+        """By running job, the process that runs its command or is the job itself."""
+        turns = ((job_id, self.turns.get(job_id)) for job_id in self.engine.running)
+        return {job_id: turn.process.pid for job_id, turn in turns if turn and turn.process and turn.process.is_alive}
+
     def job(self, job_id: str) -> Job | None:
         return self.engine.running.get(job_id) or self.engine.waiting.get(job_id) or self.aside.get(job_id)
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -168,6 +169,34 @@ def test_a_job_that_uses_more_than_it_booked_is_reported(hardware):
             (line,) = (line for line in metrics.splitlines() if line.startswith(f"rverify_gpu_{name}"))
             assert float(line.split()[-1]) == value
         assert "6G, 40%" in rverify("status", "--svg").stdout
+
+
+@pytest.mark.parametrize(("leases", "overuse"), [(1, [{"job": "1", "booked": 4 * G, "used": 5 * G}]), (2, [])])
+def test_what_a_lease_uses_is_its_own(hardware, leases, overuse):
+    hardware.nvidia(1)
+    blocks = ", ".join(["rverify.lease(gpu_memory='4G', max_sessions=4)"] * leases)
+    program = f"import rverify, sys\nwith {blocks}: print(flush=True); sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        hardware.nvidia(1, gpu0={"used": 5 * G, "processes": [(holder.pid, 5 * G)]})
+        assert (gpus("foreign_memory"), gpus("overuse")) == ([0], [overuse])
+        assert reported("doctor", "--hardware-only")["findings"] == []
+
+
+def test_a_list_of_commands_and_a_detached_job_keep_off_an_unsound_gpu(hardware, tmp_path):
+    hardware.nvidia(2, gpu0={"ecc": 1})
+    lines = write(tmp_path / "lines", f"printenv CUDA_VISIBLE_DEVICES >> {tmp_path}/masks\n" * 2)
+    rverify("run", "--each", lines)
+    rverify("wait", rverify("run", "--detach", "--", "sh", lines).stdout.strip())
+    assert (tmp_path / "masks").read_text().split() == ["1"] * 4
+
+
+def test_tasks_never_share_out_mig_instances_in_one_mask(hardware):
+    instances = (Instance(1, "3g.20gb"), Instance(2, "3g.20gb"))
+    hardware.nvidia(3, gpu0={"mig": instances})
+    assert [mask("--tasks", 2), mask("-g", 2)] == [f"{uuid(1)},{uuid(2)}"] * 2
+    assert mask("--gpu-model", "3g.20gb") == instances[0].uuid(0)
+    assert "MIG instance" in rverify("run", "--tasks", 3, *MASK, status=1).stderr
 
 
 @pytest.mark.parametrize("inherited", ["", "GPU-ffffffff", "7"])
