@@ -141,12 +141,12 @@ class Ledger:
 
     def tell_of_health(self, state: State, told: Mapping[int, GpuCondition] | None = None) -> None:
         """Give the engine the drivers' last answers. Only what is news becomes an event."""
-        if self.within:
-            return  # the jobs beside the enclosing one would look like outsiders
         last = {**self.health.last_conditions(state.topology), **(told or {})}
         state.engine.apply(SetConditions(0, last), state.now)
         holders = state.holders if self.health.sees_processes else {}
         now = self.health.conditions(state.topology, state.engine.running.values(), holders, last)
+        if self.within:  # the jobs beside the enclosing one would look like outsiders
+            now = {gpu: GpuCondition(condition.problem) for gpu, condition in now.items()}
         state.apply(SetConditions(0, now))
 
     def change(

@@ -191,6 +191,14 @@ def test_a_list_of_commands_and_a_detached_job_keep_off_an_unsound_gpu(hardware,
     assert (tmp_path / "masks").read_text().split() == ["1"] * 4
 
 
+def test_a_run_within_a_job_keeps_off_a_gpu_that_has_failed_since(hardware):
+    hardware.nvidia(2)
+    with started("-g", "2", "--", "sh", "-c", f"echo; read go; {RVERIFY} run {' '.join(MASK)}") as job:
+        job.stdout.readline()
+        hardware.nvidia(2, gpu0={"ecc": 1})
+        assert job.communicate("\n", timeout=60)[0] == "1\n"
+
+
 def test_tasks_never_share_out_mig_instances_in_one_mask(hardware):
     instances = (Instance(1, "3g.20gb"), Instance(2, "3g.20gb"))
     hardware.nvidia(3, gpu0={"mig": instances})
