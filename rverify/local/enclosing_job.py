@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.text import named_ids
-from rverify.local.health import JOB_VARIABLE
-from rverify.local.launch import ORIGIN_VARIABLE
+from rverify.local.health import JOB_VARIABLE, ORIGIN_VARIABLE
 from rverify.local.leases import JOB_ID
 from rverify.local.ledger import Ledger
 from rverify.local.rules import Rules, Standing

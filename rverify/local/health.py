@@ -27,6 +27,7 @@ from rverify.topology.live import XML_VARIABLE
 from rverify.topology.model import HIDDEN, Gpu, Topology
 
 JOB_VARIABLE = "RVERIFY_JOB_ID"
+ORIGIN_VARIABLE = "RVERIFY_JOB_STATE_DIR"
 RECHECK_SECONDS = 2.0  # while jobs wait
 
 _VERSION = 1
@@ -34,7 +35,8 @@ _FRESH_SECONDS, _SECONDS_AFTER_A_FAILURE = 1.0, 30.0
 
 
 class Health:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, origin: Path) -> None:
+        self._origin = origin
         self._file = folder / "health.json"
         self._answers: Sequence[Answer] = ()
         self._good_until = 0.0
@@ -109,7 +111,7 @@ class Health:
                 measured = Measured(use.memory, use.utilization)
                 on_gpu = booked.get(gpu.id, {})
                 own = {job: holders[job] for job in on_gpu if job in holders}
-                traced = [_traced(tenant, own) for tenant in tenants(use, _jobs_of)]
+                traced = [_traced(tenant, own) for tenant in tenants(use, self._jobs_of)]
                 conditions[gpu.id] = condition_of(gpu.finding, measured, traced, on_gpu)
             elif gpu.id in last and (answers or self.failures):
                 conditions[gpu.id] = GpuCondition(last[gpu.id].problem)
@@ -120,6 +122,14 @@ class Health:
     def store(self, folder: int, topology: Topology, conditions: Mapping[int, GpuCondition]) -> None:
         findings = {_key(topology.gpu(id_)): each.problem for id_, each in conditions.items() if each.problem}
         files.replace(folder, self._file.name, json.dumps({"version": _VERSION, "findings": findings}).encode())
+
+    def _jobs_of(self, pid: int) -> Iterator[str]:
+        """Its ancestors count too, since a process may clear its environment, or run under a nested `run`."""
+        for each in processes.lineage(pid):
+            job, origin = (processes.variable(each, name) for name in (JOB_VARIABLE, ORIGIN_VARIABLE))
+            # Every state directory has a job 1. The first release does not say which is meant.
+            if job and (origin is None or os.path.realpath(origin) == os.path.realpath(self._origin)):
+                yield job
 
     def _about(self, topology: Topology) -> Sequence[Answer]:
         is_ours = readings.is_this_machine(topology, self._answers)
@@ -135,11 +145,6 @@ def stand_in_digest() -> int | None:
 
 def _key(gpu: Gpu) -> str:
     return "{}/{}".format(*gpu.identity)
-
-
-def _jobs_of(pid: int) -> Iterator[str]:
-    """Its ancestors count too, since a process may clear its environment, or run under a nested `run`."""
-    return filter(None, (processes.variable(each, JOB_VARIABLE) for each in processes.lineage(pid)))
 
 
 def _traced(tenant: Tenant, holders: Mapping[str, int]) -> Tenant:

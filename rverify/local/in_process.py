@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from typing import NamedTuple
 
-from rverify.local.health import JOB_VARIABLE
+from rverify.local.health import JOB_VARIABLE, ORIGIN_VARIABLE
 from rverify.local.job_files import Outcome
-from rverify.local.launch import ORIGIN_VARIABLE, cpus_of, environment_of
+from rverify.local.launch import cpus_of, environment_of
 from rverify.local.lookout import Lookout
 from rverify.local.runner import CANCELLED, SECONDS_TO_END
 from rverify.local.tickets import NotPlacedError, Ticket, Tickets, Work

@@ -11,7 +11,7 @@ from rverify.binding.nics import nic_faults
 from rverify.local import processes
 from rverify.local.beacons import sightings
 from rverify.local.directory import allocation_name
-from rverify.local.health import JOB_VARIABLE
+from rverify.local.health import JOB_VARIABLE, ORIGIN_VARIABLE
 from rverify.local.ledger import Ledger
 from rverify.local.processes import Process
 from rverify.local.stored_jobs import gpus_held
@@ -19,8 +19,6 @@ from rverify.local.tickets import Ticket, Tickets
 from rverify.placement.allocate.launch import grant_environment, nics_are_exported
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers.processes import variable
-
-ORIGIN_VARIABLE = "RVERIFY_JOB_STATE_DIR"
 
 
 def environment_of(ticket: Ticket, tickets: Tickets) -> dict[str, str]:

@@ -82,7 +82,7 @@ class Ledger:
         self.layout, self.store = layout, Store(layout, self._may_create)
         self.leases = Leases(layout.leases, layout.group is not None)
         self.events = EventLog(layout.queue, layout.group)
-        self.health = Health(layout.queue)
+        self.health = Health(layout.queue, self.origin)
         self.job_files = JobFiles(layout)
         self._loaded: _Loaded | None = None
 
