@@ -14,6 +14,7 @@ SUITES = {
     "allocator": allocator.run,
     "scaling": scaling.run,
     "pipeline": pipeline.run,
+    "dense": allocator.run_dense,
     "packing": packing.run,
     "philly": philly.run,
     "flux": flux_speed.run,

@@ -23,6 +23,7 @@ from rverify import FluxInstance, load_topology
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import nodes_of
+from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Request
 from rverify.placement.schedule.commands import Finish, Schedule, Submit
 from rverify.placement.schedule.engine import Engine
@@ -37,11 +38,22 @@ def run() -> None:
     print_goals(_rows())
 
 
+def run_dense() -> None:
+    clusters = {nodes: Fragmented(nodes, mode="dense") for nodes in (1000, 10_000)}
+    work = {f"new{nodes}": _new_shapes(cluster.pool) for nodes, cluster in clusters.items()}
+    work.update({f"churn{nodes}": _churn([cluster]) for nodes, cluster in clusters.items()})
+    each = {name: seconds / _REPEATS for name, seconds in in_turns(work, 21).items()}
+    print_goals(
+        at_most(f"{what} in mode `dense`: 10,000 nodes against 1,000", each[f"{key}10000"], each[f"{key}1000"], 3)
+        for key, what in (("new", "A new shape"), ("churn", "Churn"))
+    )
+
+
 class Fragmented:
     """A cluster that was filled with jobs of twelve shapes, of which a random tenth have ended."""
 
-    def __init__(self, nodes: int, seed: int = 1) -> None:
-        self.pool, self._rng = Pool.of(load_topology(NODE), nodes), random.Random(seed)
+    def __init__(self, nodes: int, seed: int = 1, mode: str = "load") -> None:
+        self.pool, self._rng = Pool.of(load_topology(NODE), nodes, Policy(mode)), random.Random(seed)
         requests = (self._rng.choice(_SHAPES) for _ in range(14 * nodes))
         self._running = [(request, grants) for request in requests if (grants := self.pool.allocate(request))]
         self._rng.shuffle(self._running)

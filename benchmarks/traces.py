@@ -6,7 +6,7 @@ import csv
 import os
 from pathlib import Path
 
-_FOLDER = os.environ.get("RVERIFY_TRACES")
+_FOLDER = os.path.expanduser(os.environ.get("RVERIFY_TRACES", ""))
 
 
 def have_traces(*names: str) -> bool:
@@ -21,5 +21,5 @@ def have_traces(*names: str) -> bool:
 
 
 def rows_of(name: str) -> list[dict[str, str]]:
-    with Path(_FOLDER or "", name).open(newline="", encoding="utf-8-sig") as file:
+    with Path(_FOLDER, name).open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
