@@ -30,6 +30,7 @@ def main() -> None:
 
             load_typed_command(sys.argv[1:])
             gc.freeze()
+            gc.set_threshold(20_000)  # a large study makes many records that last, and hardly any cycles
             gc.enable()
             status = run_typed_command()
         finally:
