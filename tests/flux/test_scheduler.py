@@ -276,3 +276,8 @@ def test_a_burst_starts_in_order_to_its_last_job(start, count):
     assert list(times) == sorted(times, key=float)
     assert len(set(places)) == sum(flux.sessions()) == count
     assert all(flux.r(job)["execution"]["nslots"] == 1 for job in (jobs[0], jobs[-1]))
+
+
+def test_a_job_that_passed_no_validator_is_denied_in_fluxs_words(cluster):
+    job = cluster.submit("--flags=novalidate", "-n1", "-g5")
+    assert "unsatisfiable request: too-few-gpus" in cluster.flux("job", "wait-event", "-t", 30, job, "exception")

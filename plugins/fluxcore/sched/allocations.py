@@ -49,6 +49,11 @@ class _Answer(NamedTuple):
     payload: dict[str, Any]
 
 
+def unsatisfiable(reason: Reason) -> str:
+    """It starts with the words that Flux's own schedulers use, which scripts look for."""
+    return f"unsatisfiable request: {reason.code}: {reason.message}"
+
+
 class Allocations:
     def __init__(
         self,
@@ -94,7 +99,7 @@ class Allocations:
             )
             self.send_denials(self._feed.apply(commands.Submit(job)))
         except (InputError, RecursionError) as error:
-            self._deny(job_id, Reason("bad-request", str(error)))
+            self._close(job_id, _DENY, note=f"bad-request: {error}")
         self._arrivals += 1
         return not self._commits or self._arrivals >= _BURST
 
@@ -107,7 +112,7 @@ class Allocations:
     def send_denials(self, decisions: Iterable[Decision]) -> None:
         for decision in decisions:
             if isinstance(decision, Denied):
-                self._deny(decision.job.id, decision.reason)
+                self._close(decision.job.id, _DENY, note=unsatisfiable(decision.reason))
 
     def start_some(self) -> bool:
         """Returns whether more may be able to start."""
@@ -161,9 +166,6 @@ class Allocations:
 
     def annotate_all_again(self) -> None:
         self._untold = dict.fromkeys(self._engine.waiting)
-
-    def _deny(self, job_id: str, reason: Reason) -> None:
-        self._close(job_id, _DENY, note=f"{reason.code}: {reason.message}")
 
     def _close(self, job_id: str, kind: int, **details: Any) -> None:
         request = self._open.pop(job_id)

@@ -32,7 +32,7 @@ from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.plugins.fluxcore import gpu_reports, stored
 from rverify.plugins.fluxcore.sched import nesting
-from rverify.plugins.fluxcore.sched.allocations import Allocations
+from rverify.plugins.fluxcore.sched.allocations import Allocations, unsatisfiable
 from rverify.plugins.fluxcore.sched.background import Background, Outcome
 from rverify.plugins.fluxcore.sched.conditions import changed_conditions
 from rverify.plugins.fluxcore.sched.estimates import Estimates
@@ -310,7 +310,7 @@ class SchedulerModule(BrokerModule):  # type: ignore[misc]
             if reason is None and uid is not None:  # Flux's validator says whose job it is
                 reason = self._engine.why_not_permitted(job.request, User(uid, name_of(uid)))
             if reason:
-                raise _Infeasible(f"unsatisfiable request: {reason.code}: {reason.message}")
+                raise _Infeasible(unsatisfiable(reason))
 
         self._answer(message, judge)
 
