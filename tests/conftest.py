@@ -15,7 +15,7 @@ settings.load_profile("quick")
 def _outside_any_allocation():
     """The tests give the same results inside a job, or in a shell that has the plugins loaded."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in list(os.environ):
+        for name in set(os.environ) - {"FLUX_MODPROBE_PATH"}:  # which can leave Fluxion out of a whole run
             if name.startswith(("FLUX_", "SLURM_", "HWLOC_", "UCX_", "NCCL_", "ZE_")) or "VISIBLE_DEVICES" in name:
                 patch.delenv(name)
         patch.delenv("RVERIFY_STATE_DIR", raising=False)

@@ -112,6 +112,8 @@ def with_fluxion():
     """The usual environment, on a machine where that has Fluxion."""
     if not any(_modprobe_folder("confdir").glob("modprobe.d/*fluxion*")):
         pytest.skip("Fluxion is not installed")
+    if "FLUX_MODPROBE_PATH" in os.environ:
+        pytest.skip("FLUX_MODPROBE_PATH is set, and may leave Fluxion out")
     return {}
 
 
