@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
-from rverify.placement.allocate.fit import Fit, best_fit
+from rverify.placement.allocate.fit import Fit, best_fit, most_slots
 from rverify.placement.allocate.masks import bit_count
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.allocate.states import State
@@ -15,6 +15,9 @@ from rverify.placement.model.request import Grant, Need, Request
 from rverify.placement.schedule.order import Key
 from rverify.placement.schedule.parts import Part, Parts
 from rverify.placement.schedule.reservation import Reservation
+from rverify.rspec.idset import IdSet
+
+_FEW_NODES = 64
 
 
 class Ahead(NamedTuple):
@@ -31,11 +34,14 @@ class Attempt:
         self.job, self.request, self.now = job, request, now
         self.is_firm = True
         self.deadline: float | None = None  # the latest among the reservations that stood in its way
+        self.capacity: int | None = None  # the nodes with room for it, if they were counted
         self._pool, self._ahead = pool, ahead
         self._end = inf if job.duration is None else now + job.duration
         self._slack_taken: dict[Reservation, int] = {}
 
     def place(self, places: Sequence[int]) -> list[Grant] | None:
+        if self.request.least > 1 and not self.request.spread and not self._has_enough_nodes(places[-1]):
+            return None
         grants = self._pool.choose(self.request, places)
         if grants and self._ahead and any(self._guards(grant.rank) for grant in grants):
             return self._place_carefully(places)
@@ -57,16 +63,35 @@ class Attempt:
             self._note_refusal(guard, bool(part.own >> rank & 1))
         return state
 
+    def _has_enough_nodes(self, within: int) -> bool:
+        """A count, which is much cheaper than a choice of nodes."""
+        pool, request = self._pool, self.request
+        nodes = pool.index.fitting(request.need, pool.open & pool.allowed(request) & within)
+        self.capacity = bit_count(nodes)
+        if self.capacity < request.least or not self._ahead:
+            return self.capacity >= request.least
+        closed: dict[tuple[Part, Reservation], int] = {}
+        if self.capacity > _FEW_NODES:
+            closed = {(part, guard): guard.closed_to(request.need) & nodes for part, guard in self._wide_guards(nodes)}
+        for rank in IdSet.from_mask(nodes) if self.capacity <= _FEW_NODES else ():
+            for part, guard in self._guards(rank):
+                if not most_slots(guard.beside(rank), request.need, 1):
+                    closed[part, guard] = closed.get((part, guard), 0) | 1 << rank
+        for some in closed.values():
+            nodes &= ~some
+        if (
+            bit_count(nodes) + sum(min(guard.slack, bit_count(closed[part, guard])) for part, guard in closed)
+            >= request.least
+        ):
+            return True
+        for (part, guard), some in closed.items():
+            if some:
+                self._note_refusal(guard, some & part.own == some)
+        return False
+
     def _place_carefully(self, places: Sequence[int]) -> list[Grant] | None:
-        request, nodes = self.request, self._pool.open & places[-1]
-        left = ~self.closed(nodes)
-        for _, guard in self._wide_guards(nodes) if request.least > 1 and not request.spread else ():
-            if guard.slack:
-                beside = self._pool.index.fitting(request.need, nodes & left & ~guard.closed_to(request.need))
-                if bit_count(beside) + guard.slack < request.least:
-                    self._note_refusal(guard, False)
-                    return None
-        return self._pool.choose(request, [place & left for place in places], self._judge)
+        left = ~self.closed(self._pool.open & places[-1])
+        return self._pool.choose(self.request, [place & left for place in places], self._judge)
 
     def _judge(self, rank: int, need: Need, fit: Fit) -> Fit | None:
         guards, state = self._guards(rank), self._pool.state(rank)

@@ -136,19 +136,26 @@ class Search:
     def _note_failure(self, lane: Lane, attempt: Attempt) -> None:
         self.parts.add(lane)
         self._untried &= ~lane.bit
-        deadline, sieve = attempt.deadline, self.sleepers.sieve
+        deadline = attempt.deadline
         shorter = None if deadline is None else lane.first_ending_by(attempt.now, deadline)
         if shorter:
             heapq.heappush(self._shorter, _Shorter(self._order.key(shorter, lane), shorter, lane))
         if shorter or not attempt.is_firm or attempt.job is not lane.first:
             self.sleepers.wake(lane.bit)
             return
-        alike = self.sleepers.note(lane)
-        if deadline is not None:
-            alike ^= sieve.may_end_within(deadline - attempt.now, alike)
-        if (lowest := self._standby.lowest_priority) is not None:
-            tried = self._standby.priority(attempt.job) if deadline is None else lowest
-            alike ^= sieve.above_priority(max(tried, lowest), alike)
-        if deadline is not None:  # those that are not behind it may be ahead of the reservation too
-            alike &= self._untried
-        self.sleepers.sleep(alike | lane.bit, stuck=deadline is None)
+        self.sleepers.sleep(self._doomed_alike(lane, attempt) | lane.bit, stuck=deadline is None)
+
+    def _doomed_alike(self, lane: Lane, attempt: Attempt) -> int:
+        """The blocked lanes that would fail as this one has."""
+        sieve, request = self.sleepers.sieve, attempt.request
+        larger, lowest = self.sleepers.note(lane), self._standby.lowest_priority
+        if larger == lane.bit:
+            return 0
+        preempting = 0 if lowest is None else sieve.above_priority(lowest, larger)
+        alike = sieve.wanting_more_than(request.least - 1, larger)
+        if attempt.deadline is not None:  # those that are not behind it may be ahead of the reservation too
+            alike &= self._untried & ~preempting
+            return alike ^ sieve.may_end_within(attempt.deadline - attempt.now, alike)
+        if attempt.capacity is not None:
+            alike |= sieve.wanting_more_than(attempt.capacity, larger & ~preempting)
+        return alike ^ sieve.above_priority(self._standby.priority(attempt.job), alike & preempting)

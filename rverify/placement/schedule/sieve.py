@@ -69,12 +69,16 @@ class Sieve:
         return self._priority.at_least(priority + _PRIORITY_ZERO + 1, lanes)
 
     def no_smaller(self, lane: Lane, lanes: int) -> int:
-        """Those that cannot fit where this lane does not."""
+        """Those that cannot use a node, or a slot, that this lane cannot."""
         lanes &= self._families[self._family_of[lane.slot]]
         for column, amount in self._numbers[lane.slot].items():
-            if lanes and column is not self._shortest and column is not self._priority:
+            if lanes and column not in (self._shortest, self._priority, self._count):
                 lanes = column.at_least(amount, lanes)
         return lanes
+
+    def wanting_more_than(self, count: int, lanes: int) -> int:
+        """In nodes or slots."""
+        return self._count.at_least(count + 1, lanes)
 
     def _with_enough_gpus(self, state: State, lanes: int) -> int:
         closed, seats = state.whole | state.outside.drained, Column()

@@ -26,7 +26,7 @@ class Sleepers:
         self._hopes: dict[int, int] = {}  # by rank, the sleepers that may start there
 
     def note(self, lane: Lane) -> int:
-        """The lane is blocked. Returns the known lanes that ask for no less."""
+        """The lane is blocked. Returns the known lanes that ask for no less of each node."""
         if not self._known & lane.bit:
             self.sieve.note(lane)
             self._known |= lane.bit
