@@ -86,13 +86,17 @@ def test_a_job_is_preempted_when_its_time_comes_and_is_told_for_whom(start, priv
     assert flux.ask("why", urgent)["preempted"] == [standby]
     assert f"it was preempted {cause}" in flux.rverify("why", standby, check=False).stderr
     (event,) = events(flux, "preempt", env=as_guest(FIRST))
-    assert (event["job"], event["by"], event["by_user"]) == ((standby, None, None) if private else (standby, urgent, SECOND))
+    assert (event["job"], event["by"], event["by_user"]) == (
+        (standby, None, None) if private else (standby, urgent, SECOND)
+    )
     assert {row["key"]: row["preempted"] for row in flux.ask("usage")["rows"]} == {str(FIRST): 1, str(SECOND): 0}
 
 
 def test_what_is_freed_is_kept_for_the_job_over_a_reload(start):
     flux = start("two-socket", options=[WITH_GUESTS, "--conf=exec.kill-timeout=5m"])
-    slow_to_end = flux.flux("submit", "--wait-event=start", "--urgency=1", STANDBY, "-g2", *lingering(flux)).replace("ƒ", "f")
+    slow_to_end = flux.flux("submit", "--wait-event=start", "--urgency=1", STANDBY, "-g2", *lingering(flux)).replace(
+        "ƒ", "f"
+    )
     quick = flux.submit_as(FIRST, "-g2", STANDBY, urgency=1)
     flux.started(quick)
     flux.wait_until((flux.instance.folder / "ready").exists, "the job's trap")
@@ -119,7 +123,10 @@ def lingering(flux):
 
 
 def test_each_queue_has_a_reservation_and_each_waiting_job_an_estimate(start):
-    policy = {"job_types": {"a": {}, "b": {}}, "nodes": [{"hosts": f"node{n}", "job_types": [name]} for n, name in enumerate("ab")]}
+    policy = {
+        "job_types": {"a": {}, "b": {}},
+        "nodes": [{"hosts": f"node{n}", "job_types": [name]} for n, name in enumerate("ab")],
+    }
     flux = start("two-socket", nodes=2, policy=policy, options=[WITH_GUESTS])
     a, b = "--gpu-job-type=a", "--gpu-job-type=b"
     long_run, blocked = (flux.submit_as(FIRST, a, "-g4", "-t50m") for _ in range(2))

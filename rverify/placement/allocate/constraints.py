@@ -211,7 +211,10 @@ def _with_sessions(state: State, need: Need, seats: Seats) -> Remaining:
 def _with_memory(state: State, need: Need, seats: Seats) -> Remaining:
     if not need.gpu_memory:
         return seats
-    left = _at_most(seats, lambda index: state.free_memory(index) // need.gpu_memory)
+    memories, wanted = state.free_memories, need.gpu_memory
+    left = {index: 1 for index in seats if memories[index] >= wanted}
+    if need.slots > 1:
+        left = {index: min(seats[index], memories[index] // wanted) for index in left}
     if sum(left.values()) >= need.gpus:
         return left
 

@@ -35,6 +35,8 @@ class Fit(NamedTuple):
 
 
 def best_fit(state: State, need: Need) -> Fit | None:
+    if bit_count(state.free) < need.cores:
+        return None
     fit: Fit | None = state.fits.get(need, False)
     if fit is False:  # type: ignore[comparison-overlap]
         if len(state.fits) >= _MOST_REMEMBERED:

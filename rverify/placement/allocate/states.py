@@ -7,6 +7,7 @@ for it is worked out once. It lives only while something refers to it.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import add
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -31,6 +32,7 @@ class State:
 
     __slots__ = (
         "__weakref__",
+        "_free_memories",
         "_interned",
         "counters",
         "exclusive",
@@ -64,6 +66,7 @@ class State:
         self.slots: dict[tuple[Need, int], int] = {}
         self.figures: tuple[object, list[int]] = (None, [])  # what read them, and its row of numbers
         self.room: Any = None  # as mode dense sees it
+        self._free_memories: list[int] | None = None
         self._interned: WeakValueDictionary[object, State]
 
     @classmethod
@@ -97,8 +100,14 @@ class State:
         return self.kind.amounts.get(resource, 0) - self.used("resource", resource)
 
     def free_memory(self, index: int) -> int:
-        foreign = self.outside.foreign_memory
-        return (self.kind.gpus[index].memory or 0) - self.memory[index] - (foreign[index] if foreign else 0)
+        return self.free_memories[index]
+
+    @property
+    def free_memories(self) -> list[int]:
+        if self._free_memories is None:
+            used = map(add, self.memory, self.outside.foreign_memory) if self.outside.foreign_memory else self.memory
+            self._free_memories = [(each.memory or 0) - amount for each, amount in zip(self.kind.gpus, used)]
+        return self._free_memories
 
     def changed(self, need: Need, cores: int, shares: Iterable[GpuShare], sign: int) -> State:
         """After a grant is taken (+1) or returned (-1)."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.model.job import Job
@@ -16,6 +17,7 @@ class Affinity:
     def __init__(self, pool: Pool, last_host_of_key: Mapping[str, str]) -> None:
         self.last_host_of_key = dict(last_host_of_key)
         self._pool = pool
+        self._near = lru_cache(maxsize=4096)(self._node_and_group)
         self._bound: dict[str, dict[str, None]] = {}  # the ids of the waiting jobs that must follow each key
 
     def required_nodes(self, job: Job) -> int:
@@ -23,11 +25,7 @@ class Affinity:
 
     def preferred_nodes(self, job: Job) -> tuple[int, ...]:
         """The node that last ran the job's key, and then that node's group."""
-        if job.affinity not in self.last_host_of_key:
-            return ()
-        ranks = self._pool.roster.ranks_on(self.last_host_of_key[job.affinity])
-        group, node = self._pool.state(ranks[0]).kind.group if ranks else None, IdSet(ranks).mask
-        return node, node if group is None else self._pool.groups[group]
+        return self._near(self.last_host_of_key[job.affinity]) if job.affinity in self.last_host_of_key else ()
 
     def note_waiting(self, job: Job) -> None:
         if job.affinity and self._is_bound(job):
@@ -51,6 +49,11 @@ class Affinity:
         if len(hosts) > _MOST_KEYS:
             del hosts[next(iter(hosts))]
         return list(self._bound[job.affinity]) if moved else []
+
+    def _node_and_group(self, host: str) -> tuple[int, int]:
+        ranks = self._pool.roster.ranks_on(host)
+        group, node = self._pool.state(ranks[0]).kind.group if ranks else None, IdSet(ranks).mask
+        return node, node if group is None else self._pool.groups[group]
 
     def _is_bound(self, job: Job) -> bool:
         policy = self._pool.policy

@@ -7,6 +7,7 @@ has gone, it is booked without the cores and whole GPUs that are claimed, and as
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 
 from rverify.placement.allocate.pool import Pool
 from rverify.placement.allocate.states import State
@@ -107,12 +108,10 @@ class Books:
 
     def next_to_end(self) -> Job | None:
         """The running job whose time limit is reached first."""
-        jobs = [self.running[job_id] for job_id in self._ending]
-        for job in self.ends:
-            if job.id not in self.claims and job.id not in self._ending:
-                jobs.append(job)
-                break
-        first = min(jobs, key=end_key, default=None)
+        first = self.ends.after()
+        if self.claims or self._ending:
+            others = (job for job in self.ends if job.id not in self.claims and job.id not in self._ending)
+            first = min([*islice(others, 1), *map(self.running.__getitem__, self._ending)], key=end_key, default=None)
         return first if first and first.end is not None else None
 
     def state_without_claims(self, rank: int) -> State:

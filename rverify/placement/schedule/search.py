@@ -98,7 +98,8 @@ class Search:
         demand = self._within_limit(job, lane, ahead) if self._limits.lanes_of(lane.user) & lane.bit else lane.demand
         if demand is None:
             return None
-        places = (*(place & demand.within for place in self._affinity.preferred_nodes(job)), demand.within)
+        preferred = (place & demand.within for place in self._affinity.preferred_nodes(job))
+        places = (*(place for place in preferred if place != demand.within), demand.within)
         attempt = Attempt(self._pool, job, demand.request, now, ahead)
         attempt.is_firm = demand == lane.demand
         if grants := attempt.place(places):

@@ -81,14 +81,14 @@ class Sieve:
         return self._count.at_least(count + 1, lanes)
 
     def _with_enough_gpus(self, state: State, lanes: int) -> int:
-        closed, seats = state.whole | state.outside.drained, Column()
+        closed, seats, memories = state.whole | state.outside.drained, Column(), state.free_memories
         sharing = self._sessions.at_least(1, lanes)
         seated: dict[tuple[int, ...], int] = {}
         for index, each in enumerate(state.kind.gpus):
             used = state.sessions[index]
             if closed >> index & 1 or not each.enabled or used >= each.limit or (used and not sharing):
                 continue
-            free, memory = each.limit - used, max(state.free_memory(index), 0)
+            free, memory = each.limit - used, max(memories[index], 0)
             fits = seated.get((used, free, each.device_limit, memory))
             if fits is None:
                 fits = self._sessions.at_most(free, sharing if used else lanes)

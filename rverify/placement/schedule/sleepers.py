@@ -21,7 +21,7 @@ class Sleepers:
         self._pool, self._parts, self._standby = pool, parts, standby
         self._known = 0  # the lanes that the sieve knows as they are now
         self._asleep = 0
-        self._stuck = 0  # those that have been tried since a node was last freed, and did not fit
+        self._stuck = 0  # those that have been tried since one of their nodes was last freed, and did not fit
         self._changed = 0  # nodes
         self._hopes: dict[int, int] = {}  # by rank, the sleepers that may start there
 
@@ -60,7 +60,10 @@ class Sleepers:
         return bool(self._stuck & lane.bit)
 
     def note_freed(self, nodes: int) -> None:
-        self._stuck = 0
+        if self._stuck and nodes & nodes - 1:
+            self._stuck = 0
+        for part in self._parts.at(nodes.bit_length() - 1) if self._stuck and nodes else ():
+            self._stuck &= ~part.lanes
         self.note_changed(nodes)
 
     def note_taken(self, ranks: Iterable[int]) -> None:
