@@ -6,20 +6,38 @@ import os
 import platform
 import sys
 
-from benchmarks import allocator, drivers, flux_load, flux_speed, nesting, packing, philly, pipeline, scaling, startup
+from benchmarks import (
+    allocator,
+    drivers,
+    flux_load,
+    flux_speed,
+    nesting,
+    packing,
+    philly,
+    pipeline,
+    queueing,
+    scaling,
+    startup,
+    usage,
+    users,
+)
 
 SUITES = {
     "startup": startup.run,
     "drivers": drivers.run,
     "allocator": allocator.run,
+    "queue": queueing.run,
+    "usage": usage.run,
     "scaling": scaling.run,
     "pipeline": pipeline.run,
     "dense": allocator.run_dense,
     "packing": packing.run,
     "philly": philly.run,
+    "users": users.run,
     "flux": flux_speed.run,
     "flux-reports": flux_load.run_reports,
     "flux-memory": flux_load.run_memory,
+    "flux-usage": usage.run_in_flux,
     "nesting": nesting.run,
     "live-nesting": nesting.run_live,
 }

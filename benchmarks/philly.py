@@ -7,22 +7,22 @@ from statistics import fmean
 
 from benchmarks.measure import Row, print_table
 from benchmarks.traces import have_traces, rows_of
-from rverify import Card, Machine, parse_jobs, parse_policy, parse_topology, place, synthesize
+from rverify import Card, Machine, Topology, parse_jobs, parse_policy, parse_topology, place, synthesize
 from rverify.base.units import format_duration
 from rverify.placement.model.policy import MODES
 from rverify.placement.simulate.entry import JobEntry
 
-_NODES, _GPUS = 120, 8
+NODES, _GPUS = 120, 8
 
 
 def run() -> None:
     if have_traces("philly.csv"):
-        jobs = parse_jobs([_job(row) for row in rows_of("philly.csv")])
+        jobs = parse_jobs([job_of(row) for row in rows_of("philly.csv")])
         waits = ("Mean wait", "Median", "90%", "99%", "Mean wait for 8 GPUs or more")
         print_table(("Mode", "GPUs allocated", "Stranded", *waits), (_row(mode, jobs) for mode in MODES))
 
 
-def _job(row: Mapping[str, str]) -> dict[str, object]:
+def job_of(row: Mapping[str, str]) -> dict[str, object]:
     """The trace has only a number of whole GPUs. They go on as few nodes as hold them, with a core each."""
     gpus = int(row["num_gpu"])
     nodes = max(-(-gpus // _GPUS), 1)
@@ -31,9 +31,12 @@ def _job(row: Mapping[str, str]) -> dict[str, object]:
     return {"nodes": nodes, "gpus": each, "cores": each or 1, **times}
 
 
+def node() -> Topology:
+    return parse_topology(synthesize(Machine(2, 24, cards=[Card(gpu * 2 // _GPUS) for gpu in range(_GPUS)])))
+
+
 def _row(mode: str, jobs: list[JobEntry]) -> Row:
-    node = parse_topology(synthesize(Machine(2, 24, cards=[Card(gpu * 2 // _GPUS) for gpu in range(_GPUS)])))
-    result = place(jobs, node, parse_policy({"mode": mode}), nodes=_NODES)
+    result = place(jobs, node(), parse_policy({"mode": mode}), nodes=NODES)
     assert result.ok
     summary = result.summary
     of_wide_jobs = fmean(
