@@ -147,7 +147,8 @@ def test_audit_finds_files_that_the_controller_has_not_read_and_a_gpu_given_twic
     gres = "".join(f"Name=gpu File={{dev}}/nvidia{gpu} # rverify GPU {gpu}\n" for gpu in range(3))
     cluster = slurm_cluster(xml("unequal"), nodes=1, gres=gres, node={"Gres": "gpu:3"})
     for _ in range(3):
-        submit(cluster, "--gres=gpu:1", wait=True)
+        job = submit(cluster, "--gres=gpu:1", script="touch started.$SLURM_JOB_ID; sleep 600")
+        cluster.wait_until((cluster.folder / f"started.{job}").exists, "the job")  # its launch reads the files
     write(cluster.conf, cluster.conf.read_text().replace("gpu:3", "gpu:2"))
     write(cluster.folder / "gres.conf", gres.format(dev=cluster.folder / "dev").partition("\n")[2])
     assert codes(audit(cluster)) == {"config-stale": "", "gpu-given-twice": "2"}
@@ -234,4 +235,4 @@ def test_an_mps_node_stays_up_and_its_jobs_hold_a_part_of_one_gpu(slurm_cluster)
     shares = json.loads(cluster.out(RVERIFY, "slurm", "to-r", job))["scheduling"]["rverify"]["hosts"]["node0"]
     mask = cluster.out("srun", f"--jobid={job}", "printenv", "CUDA_VISIBLE_DEVICES")
     assert shares == [{"gpus": [{"id": int(mask), "sessions": 25, "max_sessions": 100}]}]
-    assert (json.loads(check)["findings"], audit(cluster)["findings"], reason(cluster, "node0")) == ([], [], "none")
+    assert (json.loads(check)["findings"], codes(audit(cluster)), reason(cluster, "node0")) == ([], {}, "none")

@@ -10,6 +10,7 @@ from rverify.plugins.slurm.config.lint import lint
 from rverify.topology.driver_stamps import DriverStamp
 
 TWO = "Name=gpu File=/dev/nvidia[0-1]"
+MPS = "Name=mps Count=8 File=/dev/nvidia[0-1]"
 MIG = "Name=gpu Type=1g.5gb MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap{0}1,/dev/nvidia-caps/nvidia-cap{0}2"
 MIG_LINES = f"Name=gpu Type=a100 File=/dev/nvidia0;{MIG.format(14)};{MIG.format(15)}"
 A100S = Machine(cards=[Card(n, model="NVIDIA A100-SXM4-40GB") for n in (0, 1)])
@@ -55,6 +56,8 @@ def codes(found):
         ("gpu:a100:2", f"{TWO} Type=A100", "gres-type-mismatch", "Spell them alike"),
         ("gpu:2", f"{TWO} Links=0,0", "links-invalid", "with -1 for this one"),
         ("gpu:2", f"{TWO} Cores=0-7 Links=-1,0,0", "links-invalid", "3 entries for 2 GPUs"),
+        ("gpu:2", "Name=gpu File=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap1", "gres-line-invalid", "MultipleFiles="),
+        ("gpu:2,mps:8", f"{TWO};{MPS};{MPS}", "gres-lines-conflict", "gres.conf:3: /dev/nvidia0 has its mps count"),
         ("gpu:2,mps:400", f"{TWO};Name=mps Count=200", "gres-count-mismatch", "slurmd does not start"),
         ("gpu:2,mps:5", f"{TWO};Name=mps Count=5 File=/dev/nvidia[0-1]", "gres-count-mismatch", "does not divide"),
     ],
@@ -138,8 +141,7 @@ def test_efficiency_cores_count_only_where_slurm_counts_them(tmp_path, shape, ve
     ("types", "expected"), [("gpu,mps,shard", "gres-lines-conflict"), ("mps,gpu,shard", "gres-lines-conflict?")]
 )
 def test_a_way_to_share_that_precedes_gpu_counts_as_the_last(tmp_path, types, expected):
-    lines = f"{TWO};Name=mps Count=8 File=/dev/nvidia[0-1]"
-    assert codes(findings(tmp_path, "gpu:2,mps:8,shard:8", lines, types=types)) == expected
+    assert codes(findings(tmp_path, "gpu:2,mps:8,shard:8", f"{TWO};{MPS}", types=types)) == expected
 
 
 @pytest.mark.parametrize(
@@ -159,3 +161,8 @@ def test_the_parts_of_a_typed_count_do_not_add_up(tmp_path, gres, lines, expecte
 def test_accounting_for_gpus_needs_slurmdbd(tmp_path, storage, expected):
     settings = f"gpu\nAccountingStorageTRES=cpu,gres/gpu\nAccountingStorageType=accounting_storage/{storage}"
     assert codes(findings(tmp_path, "gpu:2", TWO, types=settings)) == expected
+
+
+@pytest.mark.parametrize(("cores", "expected"), [("0-7", "needs-cons-tres"), ("0-15", "")])
+def test_whole_nodes_need_gpus_next_to_every_core(tmp_path, cores, expected):
+    assert codes(findings(tmp_path, "gpu:2", f"{TWO} Cores={cores}", types="gpu\nSelectType=select/linear")) == expected

@@ -37,7 +37,7 @@ def refusals(config: NodeConfig) -> Iterator[Fault]:
         elif taken.listed or taken.records:
             yield from _counts(config, name)
     yield from mig_faults(registration, [name for name in SHARED if name in conf.gres_types], config.release)
-    for find in (_cores, _links, _cloud, _two_ways_to_share):
+    for find in (_cores, _whole_nodes, _links, _cloud, _two_ways_to_share):
         yield from find(config)
 
 
@@ -139,6 +139,17 @@ def socket_faults(config: NodeConfig, cores: IdSet, subject: str) -> Iterator[Fa
         cure = "Name one socket or all" if size > 1 else "Give Sockets= and CoresPerSocket=, not only CPUs="
         text += f" From {since}, Slurm marks the node INVAL for it. {cure}."
         yield Fault("cores-split-socket", releases.refused_from(config.release, since), IdSet(), text)
+
+
+def _whole_nodes(config: NodeConfig) -> Iterator[Fault]:
+    """select/linear gives a job all of a node's cores, so the GPUs that it asks for must be next to them all."""
+    every = IdSet(range(config.node.cores)) if config.conf.has("selecttype", "linear") else IdSet()
+    for type_ in dict.fromkeys(gpu.type for gpu in config.gpus) if every else ():
+        gpus = [gpu for gpu in config.gpus if gpu.type == type_]
+        if far := every - IdSet.union(gpu.cores or every for gpu in gpus):
+            name = ":".join(filter(None, ("gpu", type_)))
+            text = f"no {name} has the cores {far}, so under select/linear no job can have one."
+            yield gpus[0].line.fault("needs-cons-tres", f"{text} Set SelectType=select/cons_tres, or leave Cores= out.")
 
 
 def _links(config: NodeConfig) -> Iterator[Fault]:

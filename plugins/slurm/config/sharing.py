@@ -134,5 +134,9 @@ def _other_counts(registration: Registration, name: str, both: str) -> Iterator[
         change = " into ".join(", ".join(map(str, counts)) for counts in (written, shares))
         code = "shard-counts-ignored" if agree else "gres-count-mismatch"
         yield line.fault(code, f"Slurm silently turns the {name} counts {change}, because {cause}.")
+    elif repeated := [(record, file) for record, file in strays if sum(file in each.files for each in listed) > 1]:
+        record, file = repeated[0]
+        text = f"{file} has its {name} count already, so Slurm drops this one. Give each GPU one."
+        yield record.line.fault("gres-lines-conflict", text)
     elif not agree:
         yield line.fault("gres-count-mismatch", f"{both}, of which Slurm drops the rest. Make them agree.", WARNING)

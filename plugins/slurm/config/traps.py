@@ -90,6 +90,9 @@ def _files(config: NodeConfig) -> Iterator[Fault]:
     for gpu in (gpu for gpu in config.gpus if os.path.basename(gpu.own_file) in CONTROL_FILES):
         text = f"{gpu.own_file} belongs to all GPUs, and Slurm takes it for one more. Leave it out."
         yield gpu.line.fault("gres-line-invalid", text)
+    for gpu in [gpu for gpu in config.gpus if gpu.is_mig and len(gpu.files) == 1][:1]:
+        text = f"Slurm takes {gpu.own_file} alone for a GPU. Give a MIG instance's three files with MultipleFiles=."
+        yield gpu.line.fault("gres-line-invalid", text)
 
 
 def _types(config: NodeConfig) -> Iterator[Fault]:
