@@ -120,7 +120,8 @@ class SlurmCluster(Sandbox):
         """In the order of `hosts`."""
         words = self.run("sinfo", "-h", "-N", "-o", "%N %T", check=False).stdout.split()
         states = dict(zip(words[::2], words[1::2]))
-        return [states[host] for host in self.hosts if host in states]
+        # Backfill adds a - to a node that it has plans for, at a time of its own.
+        return [states[host].rstrip("-") for host in self.hosts if host in states]
 
     def stop(self) -> None:
         super().stop()
