@@ -25,6 +25,7 @@ from rverify.topology.reader import load_topology, parse_topology
 from rverify.topology.synthetic import VENDORS, Card, Machine, synthesize
 
 MAX_NODES = 100_000
+_LEAST_MEMORY = 1 << 23  # less is gigabytes or megabytes that were typed without their unit
 _FILE = ValueKind({"type": "string", "minLength": 1})
 
 
@@ -107,6 +108,9 @@ def _described(cores: int, sockets: int, gpus: int, vendor: str) -> Topology:
 def _with_facts(topology: Topology, entry: LikeNodes) -> Topology:
     if not topology.gpus and (entry.model or entry.gpu_memory):
         raise InputError("gives a model or gpu_memory, but the nodes have no GPUs; add gpus")
+    for name, size in (("memory", entry.memory), ("gpu_memory", entry.gpu_memory)):
+        if size and size < _LEAST_MEMORY:
+            raise InputError(f"{name} is only {plural(size, 'byte')}; give a unit, such as {size}G or {size}M")
     gpus = (
         replace(gpu, model=entry.model or gpu.model, memory=entry.gpu_memory or gpu.memory) for gpu in topology.gpus
     )

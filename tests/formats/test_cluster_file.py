@@ -40,6 +40,8 @@ def test_a_dump_is_found_beside_the_file_and_can_be_amended(tmp_path):
         ({"hosts": "a", "cores": 4, "model": "T4"}, "no GPUs"),
         ({"hosts": "a", "cores": 4, "topology": "a.xml"}, "both topology and cores"),
         ({"hosts": "a", "topology": "absent.xml"}, r"nodes\[0\].*absent.xml: cannot read"),
+        ({"hosts": "a", "cores": 4, "memory": 768}, "memory is only 768 bytes; give a unit, such as 768G"),
+        ({"hosts": "a", "cores": 4, "gpus": 1, "gpu_memory": 16384}, "gpu_memory is only 16,384 bytes"),
         ({"hosts": "a", "core": 4}, "did you mean 'cores'"),
         ({"hosts": "a[1-999999]", "cores": 4}, "limit of 100,000 nodes"),
     ],

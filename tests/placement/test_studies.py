@@ -99,6 +99,13 @@ def test_a_slip_is_caught_before_the_run(tmp_path, study):
     assert "did you mean 'pack'" in rverify(*study, "--compare", "load,pakc", status=2).stderr
     assert ".png" in rverify(*study, "--plot", tmp_path / "plot.doc", status=2).stderr
     assert not rverify(*study, "--plot", tmp_path / "absent/plot.png", status=2).stdout
+    (tmp_path / "folder.png").mkdir()
+    assert not rverify(*study, "--plot", tmp_path / "folder.png", status=2).stdout
+
+
+def test_a_comparison_says_where_the_reasons_are(study):
+    assert "says why" not in rverify(*study, "--compare", "load,dense").stdout
+    assert "says why" in rverify(*study, "--gpus", 0, "--compare", "load,dense", status=1).stdout
 
 
 def test_the_plot_names_each_run_and_a_name_stays_text(tmp_path, study):

@@ -40,7 +40,12 @@ def comparison_text(results: Mapping[str, Placement]) -> str:
         for key, (label, show) in _COMPARED.items()
         if key == "placed" or any(summary[key] for summary in summaries)
     )
-    return table(("", *map(printable, results)), rows)
+    hint = (
+        ""
+        if all(result.ok for result in results.values())
+        else "\n\nWithout --compare, a run says why jobs are not placed."
+    )
+    return table(("", *map(printable, results)), rows) + hint
 
 
 def placement_text(result: Placement, most: int | None) -> str:

@@ -37,6 +37,8 @@ def check_plot_file(path: str) -> str:
     extension = os.path.splitext(path)[1][1:].lower()
     if extension not in FORMATS:
         raise InputError(f"the name of a plot must end in one of .{', .'.join(FORMATS)}", path)
+    if os.path.isdir(path):
+        raise InputError("cannot write it: it is a directory", path)
     if not os.path.isdir(os.path.dirname(path) or os.curdir):
         raise InputError("cannot write it: its directory does not exist", path)
     try:
