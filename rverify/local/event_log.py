@@ -44,9 +44,7 @@ class EventLog:
             files.create(self._path(end.segment), b"", 0o644 if self._group is None else 0o660)
             descriptor = self._open_at(end)
         if descriptor is None:
-            raise FileNotFoundError(
-                errno.ENOENT, "it was replaced as soon as it was made", str(self._path(end.segment))
-            )
+            raise FileNotFoundError(errno.ENOENT, "it was replaced as soon as it was made", self._path(end.segment))
         data = "".join(json.dumps(event) + "\n" for event in events).encode()
         with open(descriptor, "wb") as file:
             if file.seek(0, os.SEEK_END) > end.offset:
@@ -84,5 +82,5 @@ class EventLog:
         os.close(descriptor)
         return None
 
-    def _path(self, segment: int) -> Path:
-        return self._folder / f"events.{segment}.jsonl"
+    def _path(self, segment: int) -> str:
+        return f"{self._folder}/events.{segment}.jsonl"

@@ -7,12 +7,12 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from pathlib import Path
 
+from rverify.base.files import FilePath
 from rverify.base.limits import MAX_FILE_BYTES
 
 
-def open_plain(path: Path, flags: int = os.O_RDONLY, owner: int | None = None) -> int:
+def open_plain(path: FilePath, flags: int = os.O_RDONLY, owner: int | None = None) -> int:
     """A descriptor of a regular file, which must be `owner`'s if that is given."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
     info = os.fstat(descriptor)
@@ -22,7 +22,7 @@ def open_plain(path: Path, flags: int = os.O_RDONLY, owner: int | None = None) -
     return descriptor
 
 
-def read_plain(path: Path, owner: int | None = None) -> bytes | None:
+def read_plain(path: FilePath, owner: int | None = None) -> bytes | None:
     """None if there is no such file."""
     try:
         descriptor = open_plain(path, owner=owner)
@@ -34,7 +34,7 @@ def read_plain(path: Path, owner: int | None = None) -> bytes | None:
         os.close(descriptor)
 
 
-def create(path: Path | str, data: bytes, mode: int, folder: int | None = None, *, durable: bool = False) -> None:
+def create(path: FilePath, data: bytes, mode: int, folder: int | None = None, *, durable: bool = False) -> None:
     """A new file with exactly this mode. If it cannot be written whole, it is removed."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
     try:
@@ -58,12 +58,12 @@ def replace(folder: int, name: str, data: bytes, *, durable: bool = False) -> No
     os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
-def discard(path: Path | str, folder: int | None = None) -> None:
+def discard(path: FilePath, folder: int | None = None) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path, dir_fd=folder)
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: FilePath) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:
@@ -71,7 +71,7 @@ def names_in(folder: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def opened_folder(path: Path) -> Iterator[int]:
+def opened_folder(path: FilePath) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield descriptor

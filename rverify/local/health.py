@@ -31,7 +31,7 @@ ORIGIN_VARIABLE = "RVERIFY_JOB_STATE_DIR"
 RECHECK_SECONDS = 2.0  # while jobs wait
 
 _VERSION = 1
-_FRESH_SECONDS, _SECONDS_AFTER_A_FAILURE = 1.0, 30.0
+_FRESH_SECONDS, _SECONDS_WITHOUT_AN_ANSWER = 1.0, 30.0
 
 
 class Health:
@@ -51,12 +51,13 @@ class Health:
         elif time.monotonic() >= self._good_until:
             self._answers = asking.ask_drivers()
             has_failed = any(answer.failure for answer in self._answers)
-            self._good_until = time.monotonic() + (_SECONDS_AFTER_A_FAILURE if has_failed else _FRESH_SECONDS)
+            is_futile = has_failed or not self._answers
+            self._good_until = time.monotonic() + (_SECONDS_WITHOUT_AN_ANSWER if is_futile else _FRESH_SECONDS)
         return self._answers
 
     def expire(self) -> None:
         """A job has ended, perhaps because its GPU failed."""
-        if not self.failures:
+        if self._answers and not self.failures:
             self._good_until = 0.0
 
     @property
@@ -92,7 +93,7 @@ class Health:
 
     def last_conditions(self, topology: Topology) -> dict[int, GpuCondition]:
         try:
-            stored = json.loads(files.read_plain(self._file) or b"")
+            stored = json.loads(text) if (text := files.read_plain(self._file)) else {}
             findings = dict(stored["findings"]) if stored["version"] == _VERSION else {}
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return {}  # the next answer replaces it

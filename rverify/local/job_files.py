@@ -14,7 +14,7 @@ import os
 import struct
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import cache
 from typing import NamedTuple
 
 from rverify.base.text import shortened
@@ -51,23 +51,24 @@ class Record(NamedTuple):
 class JobFiles:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._folder_of = cache(lambda uid: str(layout.home(uid) / "jobs"))
 
-    def path(self, job: str, suffix: str, uid: int | None = None) -> Path:
-        return self._layout.home(os.geteuid() if uid is None else uid).joinpath("jobs", f"{job}.{suffix}")
+    def path(self, job: str, suffix: str, uid: int | None = None) -> str:
+        return f"{self._folder_of(os.geteuid() if uid is None else uid)}/{job}.{suffix}"
 
     def has(self, job: str, suffix: str = "json") -> bool:
         return os.path.lexists(self.path(job, suffix))
 
     def write(self, record: Record) -> None:
-        self._layout.make_home("jobs")
-        path = self.path(record.id, "json")
+        if self._layout.group is not None or not os.path.isdir(self._folder_of(os.geteuid())):
+            self._layout.make_home("jobs")
         asked = {**record._asdict(), "command": shortened(record.command, _LONGEST_COMMAND)}
         del asked["outcome"]
         head = json.dumps({"version": VERSION, **asked, "supervisor": str(record.supervisor)}).encode()
-        temporary = path.with_suffix(".tmp")
+        temporary = self.path(record.id, "tmp")
         files.discard(temporary)
         files.create(temporary, head + b"\n" + _last_line(record.outcome), 0o644)
-        temporary.replace(path)
+        os.replace(temporary, self.path(record.id, "json"))
 
     def write_outcome(self, record: Record) -> None:
         try:
@@ -142,7 +143,7 @@ class JobFiles:
 
     def prune(self, is_alive: Callable[[str], bool]) -> None:
         """Jobs without a log never push out one that has."""
-        names = set(files.names_in(self.path("", "").parent))
+        names = set(files.names_in(self._folder_of(os.geteuid())))
         jobs = sorted(self._by_time([os.geteuid()]), reverse=True)
         old = [job for when, job, _ in jobs if f"{job}.log" in names and when < time.time() - DAYS_FOR_A_LOG * 86400]
         for job in (*old, *[job for _, job, _ in jobs if f"{job}.log" not in names][MOST_RECORDS:]):
@@ -150,15 +151,14 @@ class JobFiles:
                 self.remove(job)
 
     def _ids(self, uid: int) -> Iterator[str]:
-        names = (name for name in files.names_in(self._layout.home(uid) / "jobs") if name.endswith(".json"))
+        names = (name for name in files.names_in(self._folder_of(uid)) if name.endswith(".json"))
         return filter(JOB_ID.fullmatch, (name.removesuffix(".json") for name in names))
 
     def _by_time(self, users: list[int]) -> Iterator[tuple[float, str, int]]:
         for uid in users:
-            folder = self._layout.home(uid) / "jobs"
             for job in self._ids(uid):
                 with contextlib.suppress(OSError):
-                    yield os.lstat(f"{folder}/{job}.json").st_mtime, job, uid
+                    yield os.lstat(self.path(job, "json", uid)).st_mtime, job, uid
 
 
 def _last_line(outcome: Outcome | None) -> bytes:

@@ -37,7 +37,7 @@ def ledger_of(ledger: Ledger, job_id: str) -> Ledger:
     numbers = job_id.split(".")
     for depth in range(1, len(numbers)):
         parent = ledger.job_files.read(".".join(numbers[:depth]))
-        if parent is None or not ledger.job_files.path(parent.id, "within", parent.user).exists():
+        if parent is None or not os.path.exists(ledger.job_files.path(parent.id, "within", parent.user)):
             raise _unknown(job_id)
         ledger = ledger.inside(parent.id, parent.user)
     return ledger

@@ -40,7 +40,7 @@ def moved_up(descriptor: int) -> int:
 class Lease:
     """The holder's end."""
 
-    def __init__(self, pipe: Path, mode: int) -> None:
+    def __init__(self, pipe: str, mode: int) -> None:
         self._pipe = pipe
         os.mkfifo(pipe, mode)
         self.descriptor = moved_up(os.open(pipe, os.O_RDWR | os.O_NONBLOCK))
@@ -75,18 +75,18 @@ class Leases:
     """The leases of one ledger, as any of its callers sees them."""
 
     def __init__(self, folder: Path, shared: bool) -> None:
-        self._folder, self._shared = folder, shared
+        self._folder, self._shared = str(folder), shared
 
     def take(self, job: str) -> Lease:
         """Members of a group may ring it, but not hold it."""
-        return Lease(self._folder / job, 0o620 if self._shared else 0o600)
+        return Lease(f"{self._folder}/{job}", 0o620 if self._shared else 0o600)
 
     def jobs(self) -> list[str]:
         return [name for name in files.names_in(self._folder) if JOB_ID.fullmatch(name)]
 
     def user_of(self, job: str) -> int | None:
         try:
-            return os.lstat(self._folder / job).st_uid
+            return os.lstat(f"{self._folder}/{job}").st_uid
         except OSError:
             return None
 
@@ -95,7 +95,7 @@ class Leases:
 
     def noted(self, job: str) -> list[Process]:
         try:
-            text = files.read_plain(_note_of(self._folder / job), self.user_of(job)) or b""
+            text = files.read_plain(_note_of(f"{self._folder}/{job}"), self.user_of(job)) or b""
         except OSError:
             return []
         return list(filter(None, map(Process.parse, text.decode(errors="replace").split("\n"))))
@@ -105,8 +105,8 @@ class Leases:
 
     def remove(self, job: str) -> None:
         """Another member's stays until that member's next call."""
-        files.discard(_note_of(self._folder / job))
-        files.discard(self._folder / job)
+        files.discard(_note_of(f"{self._folder}/{job}"))
+        files.discard(f"{self._folder}/{job}")
 
     def _write(self, job: str, data: bytes) -> bool:
         try:
@@ -130,5 +130,5 @@ class Leases:
         return True
 
 
-def _note_of(pipe: Path) -> Path:
-    return pipe.with_name(f"{pipe.name}.pid")
+def _note_of(pipe: str) -> str:
+    return f"{pipe}.pid"

@@ -84,13 +84,14 @@ class Ledger:
         self.events = EventLog(layout.queue, layout.group)
         self.health = Health(layout.queue, self.origin)
         self.job_files = JobFiles(layout)
+        self._folders = (layout.leases,) if layout.group is None else (layout.leases, layout.queue, layout.users)
         self._loaded: _Loaded | None = None
 
     def inside(self, job: str, uid: int, *, create: bool = False) -> Ledger:
         """The ledger of the runs within one of this one's jobs."""
         if create:
             self.layout.make_home("jobs")
-        return Ledger(self.job_files.path(job, "within", uid), create=create, within=job, origin=self.origin)
+        return Ledger(Path(self.job_files.path(job, "within", uid)), create=create, within=job, origin=self.origin)
 
     @property
     def is_admin(self) -> bool:
@@ -142,12 +143,13 @@ class Ledger:
     def tell_of_health(self, state: State, told: Mapping[int, GpuCondition] | None = None) -> None:
         """Give the engine the drivers' last answers. Only what is news becomes an event."""
         last = {**self.health.last_conditions(state.topology), **(told or {})}
-        state.engine.apply(SetConditions(0, last), state.now)
         holders = state.holders if self.health.sees_processes else {}
         now = self.health.conditions(state.topology, state.engine.running.values(), holders, last)
         if self.within:  # the jobs beside the enclosing one would look like outsiders
             now = {gpu: GpuCondition(condition.problem) for gpu, condition in now.items()}
-        state.apply(SetConditions(0, now))
+        if last or now or state.engine.conditions_of(0):
+            state.engine.apply(SetConditions(0, last), state.now)
+            state.apply(SetConditions(0, now))
 
     def change(
         self,
@@ -196,7 +198,7 @@ class Ledger:
 
     def _mend_folders(self) -> None:
         layout = self.layout
-        if not (layout.leases.is_dir() and layout.queue.is_dir() and (layout.group is None or layout.users.is_dir())):
+        if not all(map(os.path.isdir, self._folders)):
             if not layout.is_mine:
                 raise self.store.lacks("its folders")
             if self._may_create and not self.within:
@@ -269,9 +271,7 @@ class Ledger:
         for job_id in self.leases.jobs():
             if not state.job(job_id) and not self.leases.is_held(job_id):
                 self.leases.remove(job_id)
-        for past in () if self.within else mine:
-            with contextlib.suppress(ValueError, TypeError, AttributeError):
-                self._past.append(history.parse(past))
+        self._past += () if self.within else mine
         return data
 
     def _record_history(self, at_once: bool) -> None:

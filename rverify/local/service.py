@@ -71,9 +71,7 @@ class LocalService:
                     raise
                 notes.append(f"the jobs of {name_of(uid)} are left out: {error}")
         later = [past_job(state.engine, job, None) for job in state.jobs if state.has_begun(job.id)]
-        for each in state.unrecorded:
-            with contextlib.suppress(ValueError, TypeError, AttributeError):
-                later.append(history.parse(each.job))
+        later += (each.job for each in state.unrecorded)
         return History([*jobs, *(job for job in later if window.holds(job.start, job.end))], state.now, notes)
 
     def events(self, follow: bool) -> Iterator[Json]:

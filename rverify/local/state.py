@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rverify.base.records import to_json
 from rverify.formats.history import past_job
 from rverify.formats.stored_controls import write_controls, write_version_1
+from rverify.local import history
 from rverify.local.event_log import LogPosition
 from rverify.local.rules import Rules
 from rverify.local.stored_jobs import Turn, read_job, read_turn, write_job
@@ -19,6 +20,7 @@ from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Reason
 from rverify.placement.model.roster import Roster
 from rverify.placement.model.settings import overlay_of
+from rverify.placement.report.history import PastJob
 from rverify.placement.schedule import commands, decisions
 from rverify.placement.schedule.commands import Command
 from rverify.placement.schedule.decisions import Decision
@@ -37,7 +39,7 @@ class Unrecorded(NamedTuple):
     """A job that has ended, for a history that only its user can write."""
 
     user: int | None
-    job: dict[str, Any]
+    job: PastJob
 
 
 class State:
@@ -49,7 +51,7 @@ class State:
         self.begin()
         self.node, self._rules = node, rules
         self.next_id, self.log = _position(data["next_id"]), LogPosition(*map(_position, data["log"]))
-        self.unrecorded = [Unrecorded(int(user), dict(job)) for user, job in data.get("unrecorded", ())]
+        self.unrecorded = [Unrecorded(int(user), history.parse(job)) for user, job in data.get("unrecorded", ())]
         roster = Roster([node.node])
         kind = Kind.of(node.node, rules.policy.overlaid(overlay_of(rules.controls.settings, roster)))
         jobs = {stored["id"]: read_job(stored, kind, user_of(stored["id"])) for stored in data["jobs"]}
@@ -66,6 +68,7 @@ class State:
         self.now = time.time()
         self.changed = False
         self.decisions: list[Decision] = []
+        self._is_scheduled = False
         self.offered: dict[str, Job] = {}
         self.to_wake: set[str] = set()
         self.undo: list[Callable[[], None]] = []  # called if the change cannot be saved
@@ -101,7 +104,7 @@ class State:
     def is_preempted(self, job_id: str) -> bool:
         return bool(getattr(self.job(job_id), "preempted_for", None))
 
-    def take_unrecorded(self, uid: int) -> list[dict[str, Any]]:
+    def take_unrecorded(self, uid: int) -> list[PastJob]:
         taken = [each.job for each in self.unrecorded if each.user == uid]
         if taken:
             self.unrecorded, self.changed = [each for each in self.unrecorded if each.user != uid], True
@@ -110,6 +113,7 @@ class State:
     def apply(self, command: Command) -> Sequence[Decision]:
         made = self.engine.apply(command, self.now)
         self.record(made)
+        self._is_scheduled = False
         return made
 
     def steer(self, command: commands.OperatorCommand) -> Sequence[Decision]:
@@ -128,11 +132,11 @@ class State:
         is_first = self.engine.configured_policy == Policy() and self.next_id == 1
         made = self.engine.apply(commands.SetPolicy(rules.policy), self.now)
         self.record(() if is_first else made)
-        self._rules, self.changed = rules, True
+        self._rules, self.changed, self._is_scheduled = rules, True, False
 
     def set_node(self, node: RememberedNode) -> None:
         self.engine.apply(commands.SetNodes([node.node]), self.now)
-        self.node, self.changed = node, True
+        self.node, self.changed, self._is_scheduled = node, True, False
 
     def put(self, job: Job, turn: Turn | None) -> None:
         """Have the job as it is given, whatever was known of it. This is no event."""
@@ -146,6 +150,15 @@ class State:
         if not self._may_wait(job):
             self.engine.apply(commands.Forget([job.id]), self.now)
 
+    def begin_job(self, job: Job, turn: Turn) -> None:
+        """Its process takes its turn: what was offered, or what it has chosen in place of that."""
+        if job is self.engine.running[job.id]:
+            self.turns[job.id] = turn
+            self.engine.apply(commands.Forget([job.id]), self.now)
+        else:
+            self.put(job, turn)
+        self.record([decisions.Started(job, (self.node.node,))])
+
     def set_aside(self, job: Job, why: str) -> None:
         self.put(unplaced(job), self.turns[job.id]._replace(aside=why))
 
@@ -155,21 +168,19 @@ class State:
             return
         if self.has_begun(job_id):
             past = past_job(self.engine, job, self.now, preempted=self.is_preempted(job_id))
-            self.unrecorded = [*self.unrecorded[-_MOST_UNRECORDED:], Unrecorded(job.user, to_json(past))]
+            self.unrecorded = [*self.unrecorded[-_MOST_UNRECORDED:], Unrecorded(job.user, past)]
         self.record([(decisions.Finished if self.has_begun(job_id) else decisions.Cancelled)(job)])
         self._drop(job_id)
         self.engine.apply(commands.Forget([job_id]), self.now)
 
     def schedule(self, mine: Container[str] = ()) -> None:
         """Start whatever fits. A job whose process does not take its turn is passed by, until that process is back."""
-        while True:
+        while not self._is_scheduled:
             self._offer()
+            self._is_scheduled = True
             offers = (job for job in self.engine.running.values() if job.id not in mine and self._may_wait(job))
-            absent = [job for job in offers if self._is_absent(job)]
-            for job in absent:
+            for job in [job for job in offers if self._is_absent(job)]:
                 self.set_aside(job, STOPPED)
-            if not absent:
-                return
 
     def to_dict(self) -> dict[str, Any]:
         """The policy and the controls are copies, for the first release."""
@@ -182,7 +193,7 @@ class State:
             "jobs": [write_job(job, self.turns.get(job.id)) for job in self.jobs],
             "next_id": self.next_id,
             "log": list(self.log),
-            "unrecorded": self.unrecorded,
+            "unrecorded": to_json(self.unrecorded),
         }
 
     def _offer(self) -> None:
@@ -215,7 +226,7 @@ class State:
             self.engine.apply(commands.Cancel(job_id, may_return=True), self.now)
         self.aside.pop(job_id, None)
         self.turns.pop(job_id, None)
-        self.changed = True
+        self.changed, self._is_scheduled = True, False
 
 
 def reason_aside(job: Job, turn: Turn) -> Reason | None:

@@ -234,8 +234,7 @@ class Tickets:
             state.put(waiting, Turn(self.process, aside=NARROWED if ticket.narrowing else None))
             return
         job = with_news(job, offer)
-        state.put(job, Turn(self.process, taken=True))
-        state.record([decisions.Started(job, (state.node.node,))])
+        state.begin_job(job, Turn(self.process, taken=True))
         ticket.job, ticket.kind = job, state.kind
         ticket.presence.announce(beacon_text(job))
 
