@@ -51,7 +51,9 @@ class State:
         self.begin()
         self.node, self._rules = node, rules
         self.next_id, self.log = _position(data["next_id"]), LogPosition(*map(_position, data["log"]))
-        self.unrecorded = [Unrecorded(int(user), history.parse(job)) for user, job in data.get("unrecorded", ())]
+        self.unrecorded = [
+            Unrecorded(int(each["user"]), history.parse(each["job"])) for each in data.get("unrecorded", ())
+        ]
         roster = Roster([node.node])
         kind = Kind.of(node.node, rules.policy.overlaid(overlay_of(rules.controls.settings, roster)))
         jobs = {stored["id"]: read_job(stored, kind, user_of(stored["id"])) for stored in data["jobs"]}

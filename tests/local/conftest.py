@@ -1,10 +1,20 @@
+import compileall
 import contextlib
+import json
 import os
+import shutil
 import signal
 import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import RVERIFY, reported, rverify, wait_until, xml
+from support import ROOT, RVERIFY, reported, rverify, wait_until, write, xml
+
+_BELOW_JSONSCHEMA = ("attr", "referencing", "rpds", "pyrsistent", "typing_extensions")
 
 
 class Box:
@@ -23,15 +33,37 @@ class Box:
     def mask(self, *flags, **options):
         return self.run(*flags, "--", "printenv", "CUDA_VISIBLE_DEVICES", **options).stdout.strip()
 
-    def spawn(self, *args):
-        self.callers.append(subprocess.Popen([RVERIFY, *map(str, self.words(*args))], start_new_session=True))
+    def spawn(self, *args, **options):
+        self.callers.append(
+            subprocess.Popen([RVERIFY, *map(str, self.words(*args))], start_new_session=True, **options)
+        )
         return self.callers[-1]
 
-    def hold(self, *flags, name="holder", command=("sleep", "300")):
+    def hold(self, *flags, name="holder", command=("sleep", "300"), **options):
         """Start a caller, and return it once the ledger knows it."""
-        caller = self.spawn("--name", name, *flags, "--", *command)
+        caller = self.spawn("--name", name, *flags, "--", *command, **options)
         wait_until(lambda: (self.state / "ledger.json").exists() and self.job(name))
         return caller
+
+    def init(self, *args):
+        return self.do("init", "--topology", xml("two-cpu"), *args)
+
+    def detach(self, *flags, script):
+        return self.run("--detach", *flags, "--", "sh", "-c", script).stdout.strip()
+
+    def until(self, name):
+        """A script that says it is up, and ends once a file of this name appears, or the test is over."""
+        gate = self.folder / name
+        return f"touch {gate}.up; until [ -e {gate} -o -e {self.folder}/over ]; do sleep 0.1; done"
+
+    def await_up(self, name):
+        wait_until((self.folder / f"{name}.up").exists)
+
+    def open(self, name):
+        (self.folder / name).touch()
+
+    def is_full(self):
+        return subprocess.run([RVERIFY, *map(str, self.words("--no-wait", "--", "true"))]).returncode == 75
 
     def ask(self, *args, **options):
         return reported(*args, "--state-dir", self.state, **options)
@@ -52,6 +84,91 @@ class Box:
 def box(tmp_path):
     box = Box(tmp_path)
     yield box
+    box.open("over")
     for caller in box.callers:
-        if caller.returncode is None:
-            box.kill(caller)
+        with caller:
+            if caller.returncode is None:
+                box.kill(caller)
+
+
+class Lab:
+    """A group's state directory, and real users who need no account: the kernel knows only their numbers."""
+
+    admin, user1, user2, outsider, group = 61000, 61001, 61002, 61003, 61100
+
+    def __init__(self, folder, python):
+        self.folder, self.python, self.state = folder, python, folder / "admin/state"
+        self.callers = []
+        for uid, home in ((self.admin, "admin"), (self.user1, "user1"), (self.user2, "user2")):
+            (folder / home).mkdir(0o755)
+            os.chown(folder / home, uid, uid)
+        self.work = folder / "work"
+        self.work.mkdir()
+        self.work.chmod(0o1777)
+        self.policy, self.xml = folder / "admin/policy.yaml", shutil.copy(xml("two-cpu"), folder)
+
+    def init(self, policy):
+        write(self.policy, policy).chmod(0o644)
+        return self.do(self.admin, "init", self.policy, "--topology", self.xml, "--group", self.group)
+
+    def start(self, uid, words, env=None, **options):
+        env = {"PATH": "/usr/bin:/bin", "RVERIFY_STATE_DIR": str(self.state), **self.python.env, **(env or {})}
+        ids = {"user": uid, "group": uid, "extra_groups": [] if uid == self.outsider else [self.group]}
+        words = list(map(str, words))
+        self.callers.append(subprocess.Popen(words, env=env, cwd=self.work, start_new_session=True, **ids, **options))
+        return self.callers[-1]
+
+    def spawn(self, uid, *args, **options):
+        return self.start(uid, [self.python.path, "-m", "rverify", *args], **options)
+
+    def do(self, uid, *args, status=0, **options):
+        caller = self.spawn(uid, *args, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+        done = subprocess.CompletedProcess(args, status, *caller.communicate(timeout=120))
+        assert "Traceback" not in done.stderr, done.stderr
+        assert caller.returncode == status, done.stdout + done.stderr
+        return done
+
+    def shell(self, uid, script):
+        return self.start(uid, ["sh", "-ec", script]).wait()
+
+    def jobs(self):
+        return {job["name"]: job for job in json.loads(self.do(self.admin, "status", "--json").stdout)["jobs"]}
+
+    def hold(self, uid, name, *flags, command=("sleep", "300"), **options):
+        caller = self.spawn(uid, "run", "--name", name, *flags, "--", *command, **options)
+        wait_until(lambda: name in self.jobs())
+        return caller
+
+
+@pytest.fixture(scope="session")
+def public_python():
+    """A Python with rverify that any user can run. The clone and the interpreter may lie in a closed home."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to act as several users")
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        shutil.copytree(ROOT / "rverify", Path(name, "rverify"))
+        for module in ("click", "yaml", "charset_normalizer", "jsonschema", *_BELOW_JSONSCHEMA):
+            for found in Path(sysconfig.get_path("purelib")).glob(f"{module}*"):
+                (shutil.copytree if found.is_dir() else shutil.copy)(found, Path(name, found.name))
+        compileall.compile_dir(name, quiet=2)
+        env = {"PYTHONPATH": name, "LANG": "C.UTF-8"}
+        for python in (sys.executable, "/usr/bin/python3"):
+            with contextlib.suppress(OSError):
+                probe = [python, "-c", "import rverify; rverify.parse_policy({'mode': 'pack'})"]
+                if not subprocess.run(probe, env=env, user=Lab.user1, cwd="/", capture_output=True).returncode:
+                    yield SimpleNamespace(path=python, env=env)
+                    return
+        pytest.skip("there is no Python that another user can run")
+
+
+@pytest.fixture
+def lab(public_python):
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        lab = Lab(Path(name), public_python)
+        yield lab
+        for caller in lab.callers:
+            with caller:
+                if caller.returncode is None:
+                    os.killpg(caller.pid, signal.SIGKILL)

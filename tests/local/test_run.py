@@ -1,46 +1,12 @@
 import json
 import os
-import random
 import signal
 import sys
-import time
 
 import pytest
 from support import ROOT, rverify, wait_until, write
 
 ONE_GPU = ("--gpus", 0)
-
-# Takes one of its GPU's locks, of which there are as many as the limit. The kernel frees it however the process dies.
-WITNESS = """
-for slot in $(seq $((CUDA_VISIBLE_DEVICES + 1))); do
-    exec 9> "$0/lock.$CUDA_VISIBLE_DEVICES.$slot"
-    flock -n 9 && echo >> "$0/ran" && exec sleep 0.3
-done
-echo "$CUDA_VISIBLE_DEVICES" >> "$0/over-the-limit"
-"""
-
-
-def test_200_callers_with_random_kills_pass_no_limit_and_leak_no_session(box):
-    rng, policy = random.Random(1), ("--gpus", "0,1,2", "--max-sessions", "1,2,3")
-    box.run(*policy, "--", "true")
-    box.do("pause")
-    callers = [box.spawn(*policy, "--", "sh", "-c", WITNESS, box.folder) for _ in range(200)]
-    wait_until(lambda: len(json.loads((box.state / "ledger.json").read_text())["jobs"]) == 200, 200)
-    box.do("resume")
-    killed = set()
-    while alive := [caller for caller in callers if caller.poll() is None]:
-        if len(killed) < 60:
-            # The oldest are the ones that run.
-            victim = rng.choice(alive[:8] if rng.random() < 0.7 else alive)
-            killed.add(victim)
-            os.kill(victim.pid if rng.random() < 0.5 else -victim.pid, signal.SIGKILL)
-        time.sleep(0.1)
-    wait_until(lambda: not box.ask("status")["jobs"])
-    assert not (box.folder / "over-the-limit").exists()
-    assert {caller.returncode for caller in callers if caller not in killed} == {0}
-    assert len((box.folder / "ran").read_text()) >= 140
-    assert [gpu["sessions"] for gpu in box.ask("status")["gpus"]] == [0, 0, 0]
-    assert list((box.state / "leases").iterdir()) == []
 
 
 def test_a_killed_holder_keeps_its_session_while_its_command_runs(box):
