@@ -14,6 +14,7 @@ from rverify.local.tickets import Ticket, Tickets
 # Files that are being removed, as by `rm -r`, are put back only once that is over.
 _SECONDS_BEFORE_MENDING = 0.25
 _SECONDS_TO_RETRY, _SECONDS_OF_SILENCE = 0.5, 30
+_SECONDS_TO_SETTLE, _SECONDS_BETWEEN_READINGS = 2, 60
 _WAITERS_WATCHED = 8
 
 
@@ -22,7 +23,8 @@ class Lookout:
         self._tickets, self._ledger = tickets, tickets.ledger
         self._data: Json | None = None
         self._jobs: dict[str, Json] = {}
-        self._stepped = time.monotonic()
+        self._began = self._stepped = time.monotonic()
+        self._measure_at = self._began + _SECONDS_TO_SETTLE
         self._trouble_since: float | None = None
         self._failing_since: float | None = None
         self._said: set[str] = set()
@@ -42,6 +44,8 @@ class Lookout:
         held, now, data = self._tickets.held, time.monotonic(), self._ledger.peek()
         for ticket in held.values():
             ticket.presence.keep_fresh()
+        if now > self._measure_at:
+            self._measure(now)
         if data is None or not all(ticket.presence.is_whole for ticket in held.values()):
             self._trouble_since = self._trouble_since or now
             return now - self._trouble_since > _SECONDS_BEFORE_MENDING
@@ -78,6 +82,17 @@ class Lookout:
         self._stepped, self._trouble_since, self._failing_since = time.monotonic(), None, None
         if tickets.waiting:
             self._name_the_stopped(state)
+
+    def _measure(self, now: float) -> None:
+        """For the history. Less often as a job ages, and as more processes ask the drivers."""
+        self._measure_at = now + min(now - self._began, _SECONDS_BETWEEN_READINGS) + len(self._jobs)
+        health, topology = self._ledger.health, self._tickets.terms.node.topology
+        running = [ticket for ticket in self._tickets.held.values() if ticket.has_started]
+        if running and health.has_drivers and not self._ledger.within:
+            health.ask(topology)
+            conditions = health.conditions(topology, (), {})
+            for ticket in running:
+                ticket.meter.note_readings(0, conditions, time.time())
 
     def _is_anyone_waiting(self) -> bool:
         try:

@@ -65,6 +65,8 @@ class RollCall:
         for job in state.jobs:
             if job.id not in mine and not self.is_alive(job.id):
                 state.remove(job.id)
+            elif job.id not in mine and job.preemptible_after is not None and _is_unattended(state.turns.get(job.id)):
+                state.put(job._replace(preemptible_after=None, preempted_for=None), state.turns[job.id])
         for each in self._sightings:
             if is_running(each) and each.job not in mine and not state.has_begun(each.job) and self._is_genuine(each):
                 with contextlib.suppress(*_UNREADABLE):
@@ -76,6 +78,11 @@ class RollCall:
 
     def _is_genuine(self, sighting: Sighting) -> bool:
         return sighting.is_from(self._layout.owner, self._layout.group)
+
+
+def _is_unattended(turn: Turn | None) -> bool:
+    """Its `run` was killed, so nothing is left that would end it for another job."""
+    return turn is not None and turn.taken and not (turn.process and turn.process.is_alive)
 
 
 def key_of(path: Path) -> str:

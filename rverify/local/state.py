@@ -20,7 +20,7 @@ from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Reason
 from rverify.placement.model.roster import Roster
 from rverify.placement.model.settings import overlay_of
-from rverify.placement.report.history import PastJob
+from rverify.placement.report.history import MeanUse, PastJob
 from rverify.placement.schedule import commands, decisions
 from rverify.placement.schedule.commands import Command
 from rverify.placement.schedule.decisions import Decision
@@ -63,7 +63,10 @@ class State:
         self.aside = {id_: jobs[id_] for id_, turn in self.turns.items() if turn.aside and jobs[id_].start is None}
         steered = {id_: each for id_, each in rules.controls.jobs.items() if id_ in jobs and self._may_wait(jobs[id_])}
         queued = [job for job in jobs.values() if job.id not in self.aside]
-        self.engine = Engine(Snapshot([node.node], rules.policy, rules.controls._replace(jobs=steered), queued))
+        claims = [read_job(stored, kind, user_of(stored["id"])) for stored in data.get("claims", ())]
+        claims = [claim for claim in claims if claim.grants and claim.id in jobs and not jobs[claim.id].grants]
+        controls = rules.controls._replace(jobs=steered)
+        self.engine = Engine(Snapshot([node.node], rules.policy, controls, queued, claims=claims))
 
     def begin(self) -> None:
         """Forget what the last transaction did."""
@@ -104,7 +107,7 @@ class State:
         return job_id in self.engine.running and not self._may_wait(self.engine.running[job_id])
 
     def is_preempted(self, job_id: str) -> bool:
-        return bool(getattr(self.job(job_id), "preempted_for", None))
+        return job_id in self.engine.running and self.engine.running[job_id].preempted_for is not None
 
     def take_unrecorded(self, uid: int) -> list[PastJob]:
         taken = [each.job for each in self.unrecorded if each.user == uid]
@@ -164,12 +167,12 @@ class State:
     def set_aside(self, job: Job, why: str) -> None:
         self.put(unplaced(job), self.turns[job.id]._replace(aside=why))
 
-    def remove(self, job_id: str) -> None:
+    def remove(self, job_id: str, measured: Mapping[int, MeanUse] | None = None) -> None:
         job = self.job(job_id)
         if job is None:
             return
         if self.has_begun(job_id):
-            past = past_job(self.engine, job, self.now, preempted=self.is_preempted(job_id))
+            past = past_job(self.engine, job, self.now, preempted=self.is_preempted(job_id), measured=measured)
             self.unrecorded = [*self.unrecorded[-_MOST_UNRECORDED:], Unrecorded(job.user, past)]
         self.record([(decisions.Finished if self.has_begun(job_id) else decisions.Cancelled)(job)])
         self._drop(job_id)
@@ -193,6 +196,7 @@ class State:
             "controls": write_version_1(engine.controls, engine.roster),
             "controls_by_identity": write_controls(engine.controls),
             "jobs": [write_job(job, self.turns.get(job.id)) for job in self.jobs],
+            "claims": [write_job(claim) for claim in engine.claims.values()],
             "next_id": self.next_id,
             "log": list(self.log),
             "unrecorded": to_json(self.unrecorded),
@@ -201,9 +205,8 @@ class State:
     def _offer(self) -> None:
         steered = self.engine.controls.jobs
         for decision in self.engine.apply(commands.Schedule(), self.now):
-            job = getattr(decision, "job", None)
-            if isinstance(job, Job):
-                self.to_wake.add(job.id)
+            if isinstance(decision, (decisions.Started, decisions.Preempted)):
+                self.to_wake.add(decision.job.id)
             if isinstance(decision, decisions.Started) and decision.job.id in self.turns:
                 self.offered[decision.job.id], self.changed = decision.job, True
             else:
@@ -241,7 +244,7 @@ def reason_aside(job: Job, turn: Turn) -> Reason | None:
 
 
 def unplaced(job: Job) -> Job:
-    return job._replace(start=None, end=None, grants=())
+    return job._replace(start=None, end=None, grants=(), preempted_for=None)
 
 
 def _position(value: object) -> int:

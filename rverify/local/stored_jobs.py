@@ -60,9 +60,10 @@ def write_job(job: Job, turn: Turn | None = None) -> _Json:
     request = {**job.request._asdict(), "need": fields}
     del request["short_nodes"]  # there is only one node
     return {
-        **{key: getattr(job, key, None) for key in _JOB_TYPES},
+        **{key: getattr(job, key) for key in _JOB_TYPES},
         "request": request,
         "also_needs": beside,
+        "victims": job.victims,
         "nodes": [grant.to_dict() for grant in job.grants],
         "turn": turn and {**turn._asdict(), "process": turn.process and str(turn.process)},
     }
@@ -70,7 +71,7 @@ def write_job(job: Job, turn: Turn | None = None) -> _Json:
 
 def read_job(stored: _Json, kind: Kind, user: int | None = None) -> Job:
     """Raises ValueError, KeyError or TypeError if it is no job. A `user` overrides the stored one."""
-    fields = {key: _checked(stored.get(key), *types) for key, types in _JOB_TYPES.items() if key in Job._fields}
+    fields = {key: _checked(stored.get(key), *types) for key, types in _JOB_TYPES.items()}
     asked = stored["request"]
     need = _read_need({**asked["need"], **stored.get("also_needs", {})})
     max_hca = None if asked["max_hca"] is None else parse_max_hca(asked["max_hca"])
@@ -79,6 +80,7 @@ def read_job(stored: _Json, kind: Kind, user: int | None = None) -> Job:
     if not JOB_ID.fullmatch(fields["id"]) or len(grants) != (fields["start"] is not None):
         raise ValueError("a job has a bad id, or a start without a place")
     fields["user"] = fields["user"] if user is None else user
+    fields["victims"] = tuple(_checked(each, str) for each in stored.get("victims", ()))
     return Job(request=request, grants=grants, user_name=name_of(fields["user"]), **fields)
 
 

@@ -9,7 +9,7 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rverify.base.accounts import name_of
@@ -27,6 +27,7 @@ from rverify.placement.allocate.kinds import Kind
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Reason
 from rverify.placement.report.explain import Explainer
+from rverify.placement.report.meter import Meter
 from rverify.placement.schedule import decisions
 from rverify.placement.schedule.commands import PinJob, Submit
 
@@ -63,6 +64,7 @@ class Ticket:
     presence: Presence
     kind: Kind | None = None  # the node under the policy, as it was when the job started
     is_over: bool = False
+    meter: Meter = field(default_factory=Meter)
 
     @property
     def has_started(self) -> bool:
@@ -192,7 +194,8 @@ class Tickets:
             ticket.presence.conclude(outcome)
         ticket.presence.close()
         if not self.ledger.leases.is_held(ticket.job.id):
-            state.remove(ticket.job.id)
+            means = ticket.meter.note_end(ticket.job, state.now)
+            state.remove(ticket.job.id, {gpu: mean for (_, gpu), mean in means.items()})
         state.undo.append(lambda: self.held.__setitem__(ticket.job.id, ticket))
         del self.held[ticket.job.id]
 
@@ -203,14 +206,13 @@ class Tickets:
         known, known_turn = state.job(own.id), state.turns.get(own.id)
         if known is own and known_turn == turn:
             return
-        if known_turn == turn._replace(aside=NARROWED) and not accepted(state, own, None, ticket.narrowing):
+        is_narrowed = ticket.narrowing and known_turn == turn._replace(aside=NARROWED)
+        if is_narrowed and not accepted(state, own, None, ticket.narrowing):
             return
-        if known and ticket.has_started:
+        if known and (ticket.has_started or not known.grants):
             own = with_news(own, known)
-        elif known and known.grants and not state.is_preempted(own.id):
+        elif known and not known.preempted_for:  # an offer
             own = with_news(own, known)._replace(start=known.start, end=known.end, grants=known.grants)
-        elif known:
-            own = with_news(own, known) if known.start is None else own
         if not known or known_turn != turn or write_job(known) != write_job(own):
             state.put(own, turn)
         if not known and not ticket.has_started and self.terms.pin is not None:
@@ -246,8 +248,9 @@ class Tickets:
 
 
 def with_news(own: Job, known: Job) -> Job:
-    """What the queue has decided about it, which is not the job's own to know."""
-    return own
+    """With what the queue has decided about it."""
+    news = own._replace(preempted_for=known.preempted_for, victims=known.victims)
+    return own if news == own else news
 
 
 def _reason(state: State, job: Job) -> Reason:

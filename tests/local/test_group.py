@@ -183,3 +183,39 @@ def test_users_with_directories_of_their_own_are_told_of_each_other(lab):
     wait_until((lab.work / "up").exists)
     assert f"{lab.user1} runs a job on GPU 0 too" in lab.do(lab.user2, *own[1], "--", "true").stderr
     assert lab.do(lab.user2, *own[1], "--pin", 3, "--", "true").stderr == ""
+
+
+def test_limits_for_users_and_the_fair_order(lab):
+    types = {"urgent": {"priority": 1000, "users": [lab.user2]}}
+    lab.init(
+        {
+            "users": [{"max_gpus": 3}, {"names": [lab.user2], "max_gpus": 1}],
+            "job_types": types,
+            "queue": {"order": "fair"},
+        }
+    )
+    assert "not open to" in lab.do(lab.user1, "run", "--type", "urgent", "--", "true", status=1).stderr
+    assert "user-limit" in lab.do(lab.user2, "run", "-g", 2, "--", "true", status=1).stderr
+    lab.hold(lab.user1, "wide", "-g", 2)
+    blocker = lab.hold(lab.admin, "blocker", "-g", 2)
+    lab.hold(lab.user1, "earlier")
+    for name in ("later", "over"):
+        lab.hold(lab.user2, name)
+    assert list(lab.jobs())[2] == "later"
+    os.killpg(blocker.pid, signal.SIGKILL)
+    wait_until(lambda: lab.jobs()["earlier"]["state"] == "running")
+    jobs = lab.jobs()
+    assert (jobs["later"]["state"], jobs["over"]["reason"]["code"]) == ("running", "user-limit")
+
+
+def test_a_job_is_preempted_for_another_users_only_if_it_allowed_that(lab):
+    lab.init({**ONE_GPU, "job_types": {"urgent": {"priority": 1000}}})
+    standby = lab.hold(lab.user1, "standby", "--preemptible-after", 0)
+    lab.do(lab.user2, "run", "--type", "urgent", "--", "true")
+    assert standby.wait(10) == 143
+    firm, ledger = lab.hold(lab.user1, "firm"), lab.state / "queue/ledger.json"
+    data = json.loads(ledger.read_text())
+    data["jobs"][0].update(preemptible_after=0, preempted_for="9")
+    write(lab.work / "forged", data)
+    assert lab.shell(lab.user2, f"cp forged {ledger}.new; mv -f {ledger}.new {ledger}; sleep 3") == 0
+    assert firm.poll() is None

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -239,3 +240,15 @@ def test_the_next_nearest_port_stands_in_for_one_that_goes_down(hardware):
         hardware.write("sys/class/infiniband/mlx5_0/ports/1/state", state)
         done = rverify("run", "--max-hca-per-gpu", "closest", "--pin", 0, "--", "printenv", "UCX_NET_DEVICES")
         assert done.stdout.strip() == port
+
+
+def test_the_history_has_the_use_that_was_measured_while_a_job_ran(hardware):
+    hardware.nvidia(1)
+    with holding() as job:
+        job.stdout.readline()
+        hardware.nvidia(1, gpu0={"used": 6 * G, "busy": 40})
+        time.sleep(6)
+        job.stdin.close()
+        job.wait()
+    (row,) = reported("usage", "--by", "gpu")["rows"]
+    assert (row["measured"]["utilization"], row["measured"]["memory"]) == (40, 6 * G)
