@@ -6,6 +6,8 @@ that the plugins and the command start quickly.
 
 from __future__ import annotations
 
+from rverify.base.forks import no_forks as _no_forks
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rverify.base.errors import InputError as InputError
@@ -85,7 +87,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'rverify' has no attribute {name!r}")
-        return getattr(__import__(f"rverify.{_MODULE_OF[name]}", fromlist=[name]), name)
+        with _no_forks:
+            return getattr(__import__(f"rverify.{_MODULE_OF[name]}", fromlist=[name]), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

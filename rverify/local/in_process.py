@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from typing import NamedTuple
 
+from rverify.base.forks import no_forks
 from rverify.local.health import JOB_VARIABLE, ORIGIN_VARIABLE
 from rverify.local.job_files import Outcome
 from rverify.local.launch import cpus_of, environment_of
@@ -39,13 +40,11 @@ class _Export(NamedTuple):
 
 class _ThisProcess:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self.tickets: dict[int, Ticket] = {}
         self.exported: _Export | None = None
 
     def after_fork(self) -> None:
         """A child must not keep a job that its parent has ended. The pipe can be unlinked, but a beacon cannot."""
-        self.lock = threading.RLock()
         while self.tickets:
             if beacon := self.tickets.popitem()[1].presence.beacon:
                 beacon.close()
@@ -61,21 +60,19 @@ class _ThisProcess:
 
 
 _this = _ThisProcess()
-os.register_at_fork(
-    before=lambda: _this.lock.acquire(), after_in_parent=lambda: _this.lock.release(), after_in_child=_this.after_fork
-)
+os.register_at_fork(after_in_child=_this.after_fork)
 
 
 @contextlib.contextmanager
 def held_here(open_tickets: Callable[[Mapping[str, str]], Tickets], name: str | None) -> Iterator[Held]:
     program = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c", "-") else "python"
-    with _this.lock:
+    with no_forks:
         tickets = open_tickets(_this.environment())
         block = _Block(tickets, tickets.submit_first(Work(name or program[:255], shlex.join(sys.argv) or program)))
     status, env, cpus = 1, None, os.sched_getaffinity(0)
     try:
         block.wait_for_turn()
-        with _this.lock:
+        with no_forks:
             env = environment_of(block.ticket, tickets)
             if own := cpus_of(block.ticket):
                 os.sched_setaffinity(0, own)
@@ -85,7 +82,7 @@ def held_here(open_tickets: Callable[[Mapping[str, str]], Tickets], name: str | 
     finally:
         # A fork that leaves the block leaves the job to its parent.
         if id(block.ticket) in _this.tickets:
-            with _this.lock:
+            with no_forks:
                 if env and _is_exported(env):
                     _this.exported = _Export(tickets.terms.env, env)
                 block.end(status)
@@ -106,7 +103,7 @@ class _Block:
             poller = select.poll()
             poller.register(presence.lease.descriptor, select.POLLIN)
             poller.poll(self._lookout.interval * 1000)
-            with _this.lock:
+            with no_forks:
                 presence.lease.was_rung()
                 if presence.is_cancelled:
                     self._ending = "cancelled"
@@ -118,7 +115,7 @@ class _Block:
         """The job's process is this one, so that is what a cancellation or a preemption ends."""
         kill_at = inf
         while not self._is_over.wait(min(self._lookout.interval, 1)):
-            with _this.lock:
+            with no_forks:
                 if self._is_over.is_set():
                     return
                 if self._lookout.is_due():

@@ -90,7 +90,7 @@ class Lookout:
         running = [ticket for ticket in self._tickets.held.values() if ticket.has_started]
         if running and health.has_drivers and not self._ledger.within:
             health.ask(topology)
-            conditions = health.conditions(topology, (), {})
+            conditions = health.conditions(topology, (), {}, {})
             for ticket in running:
                 ticket.meter.note_readings(0, conditions, time.time())
 

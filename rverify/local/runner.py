@@ -116,7 +116,6 @@ class Runner:
             has_stragglers = any(command.pid is None or command.ending for command in self._commands.values())
             seconds = 0 if is_due else _SECONDS_BETWEEN_POLLS if has_stragglers else next_look - time.monotonic()
             if received := signal.sigtimedwait(_WATCHED, max(seconds, 0)):
-                self._launch_the_started()
                 self._pass_on(received)
 
     def _has_rung(self) -> bool:
@@ -156,7 +155,10 @@ class Runner:
             for descriptor in ticket.presence.descriptors:
                 os.set_inheritable(descriptor, True)
                 stack.callback(os.set_inheritable, descriptor, False)
-            return spawn(ticket.work.words, env, self._inherited_mask)
+            pid = spawn(ticket.work.words, env, self._inherited_mask)
+        for number in signal.sigpending() & {signal.SIGINT, signal.SIGQUIT}:
+            os.kill(pid, number)  # Ctrl-C may have come just before it was there
+        return pid
 
     def _reap(self) -> None:
         by_pid = {command.pid: command for command in self._commands.values() if command.pid}
@@ -239,8 +241,9 @@ class Runner:
         if is_heeded and (number in _ENDS_A_LIST or not self._is_list):
             self.stopped_by = number
             self._tickets.backlog.clear()
-            for ticket in self._tickets.waiting:
-                self._leave_the_queue(ticket, Exit(128 + number, number == signal.SIGINT))
+            for ticket in self._tickets.held.values():
+                if not ticket.is_over and ticket.job.id not in self._commands:
+                    self._leave_the_queue(ticket, Exit(128 + number, number == signal.SIGINT))
         if is_from_keyboard(received):
             self._keyboard = True
             return

@@ -251,4 +251,4 @@ def test_the_history_has_the_use_that_was_measured_while_a_job_ran(hardware):
         job.stdin.close()
         job.wait()
     (row,) = reported("usage", "--by", "gpu")["rows"]
-    assert (row["measured"]["utilization"], row["measured"]["memory"]) == (40, 6 * G)
+    assert (row["mean_utilization"], row["mean_memory"]) == (40, 6 * G)

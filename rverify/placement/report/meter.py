@@ -19,7 +19,7 @@ class Totals(NamedTuple):
     memory_seconds: float = 0
 
     def plus(self, reading: Measured | None, seconds: float) -> Totals:
-        utilization, memory = reading or Measured()
+        memory, utilization = reading or Measured()
         return Totals(
             self.utilization + (utilization or 0) * seconds,
             self.utilization_seconds + (utilization is not None) * seconds,

@@ -1,0 +1,76 @@
+"""What `run --each` costs, against itself on a shorter list and against GNU parallel."""
+
+from __future__ import annotations
+
+import os
+import resource
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.measure import FIXTURES, RVERIFY, Row, at_most, memory, peak_megabytes, print_goals
+from benchmarks.startup import installed_python
+
+_SHORT, _LONG, _ROUNDS = 1000, 10_000, 5
+_SESSIONS = {1: ("--gpus", "0"), 3: ("--max-sessions", "1"), 55: ("--max-sessions", "18,15,22")}
+
+
+class Cost(NamedTuple):
+    """In seconds. `cpu` includes the jobs' own."""
+
+    wall: float
+    cpu: float
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for lines in (_SHORT, _LONG):
+            (folder / str(lines)).write_text("true\n" * lines)
+        print_goals(_rows(installed_python(folder / "venv"), folder))
+
+
+def _rows(python: Path, folder: Path) -> Iterator[Row]:
+    def words(lines: int, sessions: int) -> list[str]:
+        place = ("--topology", FIXTURES / "unequal.xml", "--state-dir", tempfile.mkdtemp(dir=folder))
+        return list(map(str, ("run", *place, *_SESSIONS[sessions], "--each", folder / str(lines))))
+
+    def each(lines: int, sessions: int) -> Callable[[], list[str]]:
+        return lambda: [str(python), str(RVERIFY), *words(lines, sessions)]
+
+    def parallel(slots: int) -> Callable[[], list[str]]:
+        return lambda: ["parallel", "--will-cite", "--ungroup", f"--jobs={slots}", "::::", str(folder / str(_SHORT))]
+
+    code = f"sys.argv[1:] = {words(_LONG, 55)}; from rverify.cli.main import main; main()"
+    yield memory(f"{_LONG:,} lines", peak_megabytes(code), 100)
+    costs = _in_turns({"long": each(_LONG, 55), "short": each(_SHORT, 55)}, 2)
+    yield at_most(f"CPU time: {_LONG:,} lines against {_SHORT:,}", costs["long"].cpu, costs["short"].cpu, 12)
+    if not shutil.which("parallel"):
+        print("GNU parallel is not installed, so nothing is compared with it")
+        return
+    for sessions in _SESSIONS:
+        costs = _in_turns({"ours": each(_SHORT, sessions), "peer": parallel(sessions)}, _ROUNDS)
+        for what, ours, peer in zip(("Wall", "CPU"), costs["ours"], costs["peer"]):
+            title = f"{what} time of a job, {sessions} at a time, against GNU parallel"
+            yield at_most(title, ours / _SHORT, peer / _SHORT, 1)
+
+
+def _in_turns(work: Mapping[str, Callable[[], list[str]]], rounds: int) -> dict[str, Cost]:
+    costs: dict[str, list[Cost]] = {name: [] for name in work}
+    env = {**os.environ, "PARALLEL_SHELL": "/bin/sh"}  # the shell that `--each` uses
+    for _ in range(rounds):
+        for name, words in work.items():
+            before = _so_far()
+            subprocess.run(words(), env=env, check=True, stdin=subprocess.DEVNULL, capture_output=True)
+            costs[name].append(Cost(*(after - earlier for after, earlier in zip(_so_far(), before))))
+    return {name: Cost(*map(statistics.median, zip(*found))) for name, found in costs.items()}
+
+
+def _so_far() -> Cost:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return Cost(time.perf_counter(), children.ru_utime + children.ru_stime)
