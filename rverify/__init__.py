@@ -87,8 +87,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'rverify' has no attribute {name!r}")
-        with _no_forks:
-            return getattr(__import__(f"rverify.{_MODULE_OF[name]}", fromlist=[name]), name)
+        if _MODULE_OF[name] == "leasing":  # the threads of a pool get here while its workers are forked
+            with _no_forks:
+                __import__("rverify.leasing")
+        return getattr(__import__(f"rverify.{_MODULE_OF[name]}", fromlist=[name]), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -17,13 +17,14 @@ from importlib import import_module
 from typing import NoReturn
 
 from rverify.base.errors import InputError
+from rverify.base.forks import fork
 from rverify.topology.drivers.answer import Answer
 
 VENDORS = ("nvidia", "amd", "intel")
 TIMEOUT_VARIABLE = "RVERIFY_DRIVER_TIMEOUT"
 _PYTHON_VARIABLE = "RVERIFY_PYTHON"
 _SECONDS, _MOST_SECONDS, _SECONDS_TO_EXIT = 10.0, 3600, 0.05
-_ABSENT = b"null"
+_ABSENT, _END = b"null", b"\0"
 
 _unreaped: list[_Child] = []
 _ahead: list[Inquiry] = []
@@ -92,7 +93,7 @@ class _Child:
         self._pipe, writer = os.pipe()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads: the wait is bounded
-            self._pid = os.fork()
+            self._pid = fork()
         if self._pid == 0:
             _become_child(vendor, writer, seconds)
         os.close(writer)
@@ -103,9 +104,9 @@ class _Child:
         poller.register(self._pipe, select.POLLIN)
         with open(self._pipe, "rb", buffering=0) as pipe:
             while poller.poll(max(deadline - time.monotonic(), 0) * 1000):
-                if not (more := pipe.read(1 << 16)):
-                    return output
-                output += more
+                output += (more := pipe.read(1 << 16))
+                if not more or output.endswith(_END):  # another thread's fork may keep the pipe open
+                    return output.removesuffix(_END)
         return None
 
     def kill(self) -> None:
@@ -173,7 +174,7 @@ def _answer(vendor: str) -> NoReturn:
     except Exception as error:
         answer = Answer(vendor, failure=f"could not be asked: {type(error).__name__}: {error}")
     with open(pipe, "wb") as stream:
-        stream.write(answer.to_json().encode() if answer else _ABSENT)
+        stream.write((answer.to_json().encode() if answer else _ABSENT) + _END)
     os._exit(0)
 
 
