@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -71,13 +71,15 @@ def get(handle: Any, key: str) -> Any:
         return None
 
 
-def get_many(handle: Any, keys: Iterable[str]) -> Iterator[Any]:
-    """With all of the lookups in flight at once."""
+def get_many(handle: Any, keys: Iterable[str]) -> list[Any]:
+    """All are asked for at once, and read before any other: a wait goes over every reply that is ahead of its own."""
+    values: list[Any] = []
     for lookup in [handle.rpc("kvs.lookup", {"key": key, "namespace": "primary", "flags": 0}) for key in keys]:
         try:
-            yield json.loads(base64.b64decode(lookup.get()["val"]["data"]))
+            values.append(json.loads(base64.b64decode(lookup.get()["val"]["data"])))
         except FileNotFoundError:
-            yield None
+            values.append(None)
+    return values
 
 
 def put(handle: Any, values: Mapping[str, Any], flags: int = 0) -> None:

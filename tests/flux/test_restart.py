@@ -1,6 +1,7 @@
 """What sched-rverify takes over when it is loaded again: running jobs, drains, and what an earlier release stored."""
 
 import json
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
@@ -95,3 +96,15 @@ def test_what_release_1_left_in_the_kvs_opens(start):
         assert json.loads(flux.flux("kvs", "get", "rverify.controls"))["version"] == 2
     flux.rverify("resume")
     assert flux.where(flux.start("-n1", "--gpu-affinity-key=sector"))[0][0] == "node1"
+
+
+def test_the_scheduler_starts_among_thousands_of_brokers_that_are_down(start, tmp_path):
+    hosts = "node[0-7999]"
+    r = write(tmp_path / "R", r_dict(("0-7999", "0-15", "0-3"), hosts=hosts))
+    subprocess.run(["flux", "keygen", tmp_path / "cert"], check=True)
+    address = f"ipc://{tmp_path}/%h"
+    bootstrap = {"curve_cert": f"{tmp_path}/cert", "default_bind": address, "default_connect": address}
+    site = {"bootstrap": {**bootstrap, "hosts": [{"host": hosts}]}, "resource": {"path": str(r), "noverify": True}}
+    options = [f"--conf={write(tmp_path / 'site.json', site)}", "--test-start-mode=leader", "-Sbroker.quorum=1"]
+    flux = start("two-socket", brokers=8000, options=[*options, "--test-exit-mode=leader"])
+    assert flux.started(flux.submit("-n1", "-g1")) == [("node0", [0])]
