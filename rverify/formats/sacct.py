@@ -51,6 +51,7 @@ class Tres(NamedTuple):
     shards: int = 0
     mps: int = 0
     types: tuple[str, ...] = ()  # of its GPUs or shares, if the accounting tracks the type of every one
+    by_type: tuple[tuple[str, int], ...] = ()  # those whose type it tracks
 
 
 class SacctJob(NamedTuple):
@@ -65,6 +66,9 @@ class SacctJob(NamedTuple):
     hosts: str  # a Slurm hostlist; empty without the column NodeList
     tasks: int  # of its widest step; 0 if that is not known
     line: int
+    start: float | None = None
+    state: str = ""
+    partition: str | None = None
 
 
 class Accounting(NamedTuple):
@@ -130,7 +134,16 @@ def parse_tres(text: str) -> Tres:
     gpus, shards, mps = (amounts.get(f"gres/{name}") or sum(typed(name).values()) for name in ("gpu", "shard", "mps"))
     by_type = typed("shard" if shards else "mps" if mps else "gpu")
     types = tuple(by_type) if sum(by_type.values()) >= (shards or mps or gpus) else ()
-    return Tres(amounts.get("node", 0), amounts.get("cpu", 0), amounts.get("mem", 0), gpus, shards, mps, types)
+    return Tres(
+        amounts.get("node", 0),
+        amounts.get("cpu", 0),
+        amounts.get("mem", 0),
+        gpus,
+        shards,
+        mps,
+        types,
+        tuple(by_type.items()),
+    )
 
 
 def _header_at(text: str) -> int | None:
@@ -227,7 +240,8 @@ def _job(id_: str, row: Mapping[str, str], line: int) -> SacctJob | None:
     arrival = eligible or submit or start
     if arrival is None and {"submit", "start"} & set(row):
         raise InputError(f"job {id_} ran, and has no time under Submit or Start")
-    return SacctJob(id_, user, arrival, elapsed or 0, held, asked, hosts, _count(row, "ntasks"), line)
+    job = SacctJob(id_, user, arrival, elapsed or 0, held, asked, hosts, _count(row, "ntasks"), line, start)
+    return job._replace(state=row.get("state", "").partition(" ")[0], partition=row.get("partition") or None)
 
 
 def _cell(row: Mapping[str, str], column: str, parse: Callable[[str], _Value]) -> _Value:

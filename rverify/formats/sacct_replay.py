@@ -42,12 +42,12 @@ def replay(
         raise InputError(cause, accounting.source)
     threads = [cpus_per_core] * len(records) if cpus_per_core else _cpus_per_core(records, nodes)
     types = _Types(nodes, policies)
-    request_for = cache(_request)
+    request_for = cache(request_of)
     first = min(record.arrival or 0 for record in records)
     jobs = []
     for record, per_core in zip(records, threads):
         try:
-            request = request_for(record.held, record.tasks, per_core, types.models(_types_of(record)))
+            request = request_for(record.held, record.tasks, per_core, types.models(types_of(record)))
         except InputError as error:
             raise InputError(error.message, accounting.source, record.line) from None
         submitted = round((record.arrival or 0) - first)
@@ -59,7 +59,7 @@ def replay(
     return Replay(sorted(jobs, key=lambda entry: entry.job.submitted), warnings)
 
 
-def _request(held: Tres, step_tasks: int, cpus_per_core: int, models: tuple[str, ...]) -> Request:
+def request_of(held: Tres, step_tasks: int, cpus_per_core: int, models: tuple[str, ...]) -> Request:
     """sacct has only totals. What does not divide among the nodes is rounded down, except GPUs."""
     if max(held.nodes, held.cpus, held.gpus, held.shards) > _MOST_OF_ANYTHING:
         raise InputError(f"the job has more than {_MOST_OF_ANYTHING:,} nodes, CPUs, GPUs or shards")
@@ -86,7 +86,7 @@ def _request(held: Tres, step_tasks: int, cpus_per_core: int, models: tuple[str,
     )
 
 
-def _types_of(record: SacctJob) -> tuple[str, ...]:
+def types_of(record: SacctJob) -> tuple[str, ...]:
     """AllocTRES names the type that a job got, even if it would have taken any."""
     return (record.held if record.asked is None else record.asked).types
 
@@ -136,12 +136,12 @@ def _cpus_per_core(records: Sequence[SacctJob], nodes: Sequence[Node]) -> list[i
     counts = {key: _threads(topology) for key, topology in of_topology.items()}
     of_host = {node.host: counts[id(node.topology)] for node in nodes}
     most = max(counts.values(), default=1)
-    presumed = [of_host.get(_first_host(record.hosts), most) for record in records]
+    presumed = [of_host.get(first_host(record.hosts), most) for record in records]
     refuted = {threads for record, threads in zip(records, presumed) if record.held.cpus % threads}
     return [1 if threads in refuted else threads for threads in presumed]
 
 
-def _first_host(hosts: str) -> str:
+def first_host(hosts: str) -> str:
     found = _FIRST_HOST.match(hosts)
     return "".join(found.groups("")) if found else ""
 
@@ -158,7 +158,7 @@ def _about_records(accounting: Accounting) -> Iterator[str]:
 
 
 def _about_types(records: Sequence[SacctJob], types: _Types) -> Iterator[str]:
-    used = Counter(type_ for record in records for type_ in _types_of(record))
+    used = Counter(type_ for record in records for type_ in types_of(record))
     for type_, count in used.items():
         if not types.of(type_):
             cure = "If it is one of these nodes' GPUs, give that its type_name in the policy"

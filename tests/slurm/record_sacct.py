@@ -1,24 +1,19 @@
 """Record `sacct` from a real slurmdbd into fixtures/sacct/RELEASE/. Needs root, slurmdbd and MariaDB.
 
-RVERIFY_SLURM_PREFIX=/opt/slurm python tests/slurm/record_sacct.py
+RVERIFY_SLURM_PREFIX=/opt/slurm PYTHONPATH=tests python tests/slurm/record_sacct.py
 """
 
 import tempfile
 import time
 from pathlib import Path
 
-from rverify import Card, Machine, SlurmCluster, synthesize
+from accounted_cluster import AccountedCluster
+
+from rverify import Card, Machine, synthesize
 from rverify.formats.sacct import COLUMNS
 
 MACHINE = Machine(2, 8, 2, cards=[Card(0, model="T4"), Card(0, model="T4"), Card(1, model="A100")])
 POLICY = {"mode": "priority", "nodes": [{"gpus": [{"max_sessions": 4}]}]}
-SETTINGS = {
-    "AccountingStorageType": "accounting_storage/slurmdbd",
-    "AccountingStorageHost": "127.0.0.1",
-    "AccountingStorageTRES": "gres/gpu,gres/gpu:t4,gres/gpu:a100,gres/shard",
-    "SelectTypeParameters": "CR_Core_Memory",
-    "DefMemPerCPU": "10",
-}
 # The name of each job, its options and its script.
 JOBS = [
     ("steps", "--gres=gpu:2 -c4 --mem=200M -t10", "srun sleep 1; srun --gres=gpu:1 sleep 1"),
@@ -39,26 +34,6 @@ FORMATS = {
     "advised.txt": f"-P -o {COLUMNS}",
     "all.txt": "-P -X -o ALL",
 }
-
-
-class AccountedCluster(SlurmCluster):
-    def _write_config(self):
-        self._settings = {**SETTINGS, "AccountingStoragePass": f"{self.folder}/munge.socket"}
-        super()._write_config()
-        settings = f"""AuthInfo=socket={self.folder}/munge.socket DbdHost=localhost DbdAddr=127.0.0.1 SlurmUser=root
-            PidFile={self.folder}/dbd.pid StorageType=accounting_storage/mysql StorageHost=127.0.0.1 StorageUser=root"""
-        (self.folder / "slurmdbd.conf").write_text("\n".join(settings.split()) + "\n")
-        (self.folder / "slurmdbd.conf").chmod(0o600)
-
-    def _script(self):
-        database = '--no-defaults --user=root --datadir="$PWD/db"'
-        start = f"""mariadb-install-db {database} >/dev/null
-            mariadbd {database} --socket="$PWD/db.socket" --bind-address=127.0.0.1 --skip-grant-tables </dev/null 3>&- &
-            until [ -S db.socket ]; do sleep 0.2; done
-            slurmdbd -D </dev/null 3>&- &
-            until sacctmgr -n list cluster; do sleep 0.5; done
-            slurmctld -D"""
-        return super()._script().replace("slurmctld -D", start)
 
 
 def run_jobs(cluster):

@@ -11,12 +11,12 @@ from rverify.base.errors import InputError
 from rverify.base.records import to_json
 from rverify.base.text import quoted
 from rverify.formats.messages import Json, write_why
-from rverify.formats.sacct import COMMAND
 from rverify.placement.report.history import History, Window
 from rverify.placement.report.overview import figures_of, overview_of
 from rverify.plugins.slurm.config.conf import SlurmConf, find_conf
 from rverify.plugins.slurm.hooks.wiring import stored_topology
 from rverify.plugins.slurm.jobs.cluster import ClusterState
+from rverify.plugins.slurm.watch.history import read_history
 from rverify.plugins.slurm.watch.reporter import SlurmReporter
 from rverify.topology.directory import TopologyDirectory
 from rverify.topology.reader import load_topology
@@ -63,7 +63,7 @@ class SlurmService:
         raise InputError("Slurm tells rverify nothing of its decisions. For past jobs, run: sacct")
 
     def history(self, window: Window, with_requests: bool) -> History:
-        raise InputError(f"Slurm keeps its own history. `rverify place` replays the output of: {COMMAND}")
+        return read_history(self._env, window, with_requests)
 
     def _reporter(self) -> SlurmReporter:
         path = find_conf(self._env)

@@ -8,10 +8,11 @@ import click
 
 from rverify.base.records import to_json
 from rverify.base.text import printable
-from rverify.cli.options.common import PATH, Parsed, json_option
+from rverify.cli.options.common import Parsed
+from rverify.cli.options.target import target_options
 from rverify.cli.render.terminal import echo_json
 from rverify.cli.render.usage import draw_usage, usage_text
-from rverify.control import connect
+from rverify.control import Control
 from rverify.formats.dates import parse_moment
 from rverify.formats.history import job_list_text
 from rverify.placement.report.history import Window
@@ -26,17 +27,14 @@ _WHEN = Parsed("when", lambda text: parse_moment(text, time.time()))
 @click.option("--by", type=click.Choice(GROUPINGS, case_sensitive=False), default="user", help="Default: user.")
 @click.option("--jobs", "as_jobs", is_flag=True, help="Print the jobs as a job list, for `place` to replay.")
 @click.option("--svg", is_flag=True, help="Plot the GPUs held over time.")
-@click.option("--state-dir", type=PATH, metavar="DIR", help="The state directory of `rverify run`.")
-@click.option("--uri", metavar="URI", help="A Flux instance. Default: the enclosing one.")
-@json_option
+@target_options
 def usage_command(
     since: float | None,
     until: float | None,
     by: str,
     as_jobs: bool,
     svg: bool,
-    state_dir: str | None,
-    uri: str | None,
+    control: Control,
     as_json: bool,
 ) -> None:
     """Show GPU time, waits and locality, by user, GPU or job type.
@@ -49,12 +47,10 @@ def usage_command(
     """
     if svg and (as_jobs or as_json):
         raise click.UsageError("choose one of --jobs, --json and --svg")
-    if state_dir and uri:
-        raise click.UsageError("give --state-dir or --uri, not both")
     if since is not None and since >= (time.time() if until is None else until):
         raise click.UsageError(f"--since must be {'in the past' if until is None else 'earlier than --until'}")
     window = Window(since, until)
-    history = connect(state_dir=state_dir, uri=uri)._history(window, as_jobs)
+    history = control._history(window, as_jobs)
     if as_jobs:
         click.echo(job_list_text(history))
     elif svg:

@@ -1,0 +1,31 @@
+"""A throw-away Slurm cluster with slurmdbd and MariaDB, in the same private network."""
+
+from rverify import SlurmCluster
+
+SETTINGS = {
+    "AccountingStorageType": "accounting_storage/slurmdbd",
+    "AccountingStorageHost": "127.0.0.1",
+    "AccountingStorageTRES": "gres/gpu,gres/gpu:t4,gres/gpu:a100,gres/shard",
+    "SelectTypeParameters": "CR_Core_Memory",
+    "DefMemPerCPU": "10",
+}
+
+
+class AccountedCluster(SlurmCluster):
+    def _write_config(self):
+        self._settings = {**SETTINGS, "AccountingStoragePass": f"{self.folder}/munge.socket"}
+        super()._write_config()
+        settings = f"""AuthInfo=socket={self.folder}/munge.socket DbdHost=localhost DbdAddr=127.0.0.1 SlurmUser=root
+            PidFile={self.folder}/dbd.pid StorageType=accounting_storage/mysql StorageHost=127.0.0.1 StorageUser=root"""
+        (self.folder / "slurmdbd.conf").write_text("\n".join(settings.split()) + "\n")
+        (self.folder / "slurmdbd.conf").chmod(0o600)
+
+    def _script(self):
+        database = '--no-defaults --user=root --datadir="$PWD/db"'
+        start = f"""mariadb-install-db {database} >/dev/null
+            mariadbd {database} --socket="$PWD/db.socket" --bind-address=127.0.0.1 --skip-grant-tables </dev/null 3>&- &
+            until [ -S db.socket ]; do sleep 0.2; done
+            slurmdbd -D </dev/null 3>&- &
+            until sacctmgr -n list cluster; do sleep 0.5; done
+            slurmctld -D"""
+        return super()._script().replace("slurmctld -D", start)
