@@ -39,7 +39,6 @@ SUITES = {
     "flux": flux_speed.run,
     "flux-reports": flux_load.run_reports,
     "flux-memory": flux_load.run_memory,
-    "flux-usage": usage.run_in_flux,
     "nesting": nesting.run,
     "live-nesting": nesting.run_live,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -21,15 +22,23 @@ NODE = FIXTURES / "l3-scrambled.xml"  # 64 cores and 8 GPUs, laid out as on LLNL
 Row = Sequence[object]
 
 
-def in_turns(work: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def in_turns(
+    work: Mapping[str, Callable[[], object]], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """The median seconds of each. They take turns, so that a noisy moment falls on all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(rounds + 1):
         for name, call in work.items():
-            began = time.perf_counter()
+            began = clock()
             call()
-            seconds[name].append(time.perf_counter() - began)
+            seconds[name].append(clock() - began)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def cpu_seconds() -> float:
+    """Of this process, and of the commands that it has run."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def command(*words: object, env: Mapping[str, str] | None = None) -> Callable[[], object]:

@@ -67,7 +67,9 @@ class BehindAWideJob:
 
 def _end_rows() -> Iterator[Row]:
     for name, wide in _WIDE_JOBS.items():
-        seconds = in_turns({str(n): BehindAWideJob(n, wide(n)).end_some_jobs for n in (1000, 10_000)}, _ROUNDS)
+        seconds = in_turns(
+            {str(n): BehindAWideJob(n, wide(n)).end_some_jobs for n in (1000, 10_000)}, _ROUNDS, time.process_time
+        )
         what = f"A job's end behind a job that wants {name}: 10,000 nodes against 1,000"
         yield at_most(what, seconds["10000"] / _ENDS, seconds["1000"] / _ENDS, 3)
 

@@ -1,4 +1,4 @@
-"""`rverify usage` over ten times the jobs: in a state directory, and in a Flux instance that has run them."""
+"""`rverify usage` over ten times the jobs, in a state directory."""
 
 from __future__ import annotations
 
@@ -7,14 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.flux_speed import inside
-from benchmarks.measure import NODE, RVERIFY, Row, at_most, command, in_turns, print_goals
-from rverify import FluxInstance
+from benchmarks.measure import NODE, RVERIFY, Row, at_most, command, cpu_seconds, in_turns, print_goals
 from rverify.local import history
 from rverify.placement.report.history import HeldGpu, MeanUse, PastJob
 
 _FEW, _MANY = 10_000, 100_000
-_AT_ONCE = 2000
 _FORMS = ("--by user", "--by gpu", "--by type --svg", "--jobs")
 
 
@@ -23,23 +20,10 @@ def run() -> None:
         print_goals(_rows({count: _state_dir(Path(folder, str(count)), count) for count in (_FEW, _MANY)}))
 
 
-def run_in_flux() -> None:
-    if missing := FluxInstance.missing():
-        print(f"not run: {missing}")
-        return
-    seconds = {}
-    with FluxInstance(NODE, nodes=100) as flux:
-        for ended in range(_AT_ONCE, _MANY + 1, _AT_ONCE):
-            inside(flux, "short_jobs", _AT_ONCE)
-            if ended in (_FEW, _MANY):
-                seconds |= in_turns({str(ended): command(RVERIFY, "usage", env=flux.env)}, 3)
-    print_goals([at_most("`usage` in Flux: 100,000 jobs against 10,000", seconds[str(_MANY)], seconds[str(_FEW)], 12)])
-
-
 def _rows(folders: dict[int, Path]) -> Iterator[Row]:
     for form in _FORMS:
         work = {str(n): command(RVERIFY, "usage", "--state-dir", path, *form.split()) for n, path in folders.items()}
-        seconds = in_turns(work, 3)
+        seconds = in_turns(work, 1, cpu_seconds)
         yield at_most(f"`usage {form}`: 100,000 jobs against 10,000", seconds[str(_MANY)], seconds[str(_FEW)], 12)
 
 

@@ -182,7 +182,9 @@ class _Player:
 
     def outcome(self, job: Job, explainer: Explainer) -> Outcome:
         if job.preempted_for:
-            cause = Reason("preempted", f"ended for job {job.preempted_for} ({self.jobs[job.preempted_for].name}).")
+            cause = Reason(
+                "higher-priority", f"ended for job {job.preempted_for} ({self.jobs[job.preempted_for].name})."
+            )
             outcome = PreemptedOutcome(job.name, "preempted", job.start, list(job.grants), cause)
             outcome.end = job.end
             return outcome

@@ -1,0 +1,2 @@
+- {name: sweep, user: user1, count: 4, gpus: 1, priority: 1, preemptible_after: 10m, duration: 8h}
+- {name: train, user: user2, gpus: 2, submit: 5m, duration: 1h}
