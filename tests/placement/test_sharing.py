@@ -253,3 +253,36 @@ def test_a_long_job_may_take_the_free_gpu_if_busy_ones_serve_the_reservation():
         {"gpus": 1, "duration": 500},
     ]
     assert starts(jobs) == [0, 0, 100, 5]
+
+
+def test_a_stored_claim_is_taken_over_only_if_nothing_else_is_in_its_place():
+    before = preempting_engine()
+    (claim,), (victim,) = before.claims.values(), before.running.values()
+    for job, kept in ((victim, ["urgent"]), (victim._replace(preempted_for=None), [])):
+        engine = Engine(Snapshot(nodes_of(NODE, 1), jobs=[job]))
+        engine.apply(commands.AdoptClaim(claim), 3)
+        engine.apply(commands.Submit(Job("other", Request.of(gpus=1), priority=1)), 3)
+        assert (list(engine.claims), len(engine.apply(commands.Schedule(), 3))) == (kept, 1 - len(kept))
+        engine.apply(commands.Forget(["urgent"]), 4)
+        engine.apply(commands.Schedule(), 4)
+        assert "other" in engine.running
+
+
+def test_an_estimate_counts_on_preemption():
+    engine = Engine(Snapshot(nodes_of(NODE, 1)))
+    engine.apply(commands.Submit(Job("standby", Request.of(gpus=4), priority=1, preemptible_after=60)), 0)
+    engine.apply(commands.Schedule(), 0)
+    for job_id in "ab":
+        engine.apply(commands.Submit(Job(job_id, Request.of(gpus=3), duration=100)), 1)
+    assert (engine.apply(commands.Schedule(), 1), engine.next_preemptible()) == ([], 60)
+    assert [job.estimated_start for job in Reporter(engine.snapshot(), 1).status().jobs] == [None, 60, 160]
+
+
+def test_a_waiting_job_whose_type_is_closed_to_its_user_stays_back():
+    engine = Engine(Snapshot(nodes_of(NODE, 1), parse_policy({"job_types": {"urgent": {}}})))
+    engine.apply(commands.Submit(Job("1", Request.of(type="urgent"), user=7, user_name="user1")), 0)
+    engine.apply(commands.SetPolicy(parse_policy({"job_types": {"urgent": {"users": ["user2"]}}})), 0)
+    assert engine.apply(commands.Schedule(), 0) == []
+    assert "no longer opens that job type to user1" in Reporter(engine.snapshot(), 0).why("1").job.reason.message
+    engine.apply(commands.SetPolicy(parse_policy({"job_types": {"urgent": {"users": [7]}}})), 0)
+    assert len(engine.apply(commands.Schedule(), 0)) == 1

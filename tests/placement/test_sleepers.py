@@ -5,7 +5,9 @@ import random
 import pytest
 from support import node
 
-from rverify import parse_policy
+from rverify import parse_jobs, parse_policy, place
+from rverify.placement.allocate.pool import Pool
+from rverify.placement.allocate.states import State
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import nodes_of
 from rverify.placement.model.policy import ORDERS
@@ -86,3 +88,32 @@ def test_an_engine_without_memory_decides_alike(seed, monkeypatch):
         if step % 10 == 0:
             assert promises(engine) == promises(Engine(engine.snapshot())), step
     assert decided > 40
+
+
+def counting(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(None) or original(*arguments))
+    return calls
+
+
+def test_ends_behind_a_wide_job_mend_its_reservation(monkeypatch):
+    engine, rng = Engine(Snapshot(nodes_of(NODE, 200))), random.Random(1)
+    for number in range(400):
+        engine.apply(Submit(Job(str(number), Request.of(gpus=2), duration=rng.uniform(10, 100))), 0)
+    engine.apply(Submit(Job("wide", Request.of(nodes=200, gpus=4), duration=10)), 0)
+    engine.apply(Submit(Job("long", Request.of(gpus=1), duration=1000)), 0)
+    engine.apply(Schedule(), 0)
+    changes = counting(monkeypatch, State, "changed")
+    for job_id in rng.sample(list(engine.running), 50):
+        engine.apply(Finish(job_id), 1)
+        assert engine.apply(Schedule(), 1) == []
+    assert engine.reservations()[0].time == max(job.end for job in engine.running.values())
+    assert len(changes) < 400
+
+
+def test_a_deep_queue_of_unlike_jobs_is_not_tried_again_after_each_end(monkeypatch):
+    rng, tries = random.Random(1), counting(monkeypatch, Pool, "choose")
+    shapes = ({"cores": rng.randint(1, 8), "gpu_memory": f"{rng.randint(500, 9000)}M"} for _ in range(400))
+    jobs = parse_jobs([{**shape, "gpus": 1, "sessions": 1, "duration": rng.randint(1, 999)} for shape in shapes])
+    assert place(jobs, NODE, parse_policy({"nodes": [{"gpus": [{"max_sessions": 4}]}]}), nodes=2).ok
+    assert len(tries) < 5 * len(jobs)
