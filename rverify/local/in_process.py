@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import shlex
 import signal
 import sys
@@ -100,11 +99,8 @@ class _Block:
     def wait_for_turn(self) -> None:
         presence = self.ticket.presence
         while not self.ticket.has_started:
-            poller = select.poll()
-            poller.register(presence.lease.descriptor, select.POLLIN)
-            poller.poll(self._lookout.interval * 1000)
+            presence.lease.was_rung(within=self._lookout.interval)
             with no_forks:
-                presence.lease.was_rung()
                 if presence.is_cancelled:
                     self._ending = "cancelled"
                     raise NotPlacedError(Reason("cancelled", f"job {self.ticket.job.id} is cancelled."), CANCELLED)

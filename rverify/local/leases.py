@@ -12,6 +12,7 @@ import errno
 import fcntl
 import os
 import re
+import select
 import stat
 from collections.abc import Iterable
 from pathlib import Path
@@ -50,11 +51,13 @@ class Lease:
     def is_lost(self) -> bool:
         return os.fstat(self.descriptor).st_nlink == 0
 
-    def was_rung(self) -> bool:
-        try:
-            return bool(os.read(self.descriptor, 1 << 16))
-        except BlockingIOError:
-            return False
+    def was_rung(self, within: float = 0) -> bool:
+        """It reads only what is there, because even a read that finds nothing sends SIGIO."""
+        poller = select.poll()
+        poller.register(self.descriptor, select.POLLIN)
+        with contextlib.suppress(BlockingIOError):
+            return bool(poller.poll(within * 1000) and os.read(self.descriptor, 1 << 16))
+        return False
 
     def ring_by_signal(self) -> None:
         """Have each ring send this process SIGIO."""

@@ -18,7 +18,7 @@ from rverify.local.files import opened_folder
 from rverify.local.processes import is_stopped
 from rverify.topology.drivers.processes import arguments
 
-_LONGEST_PAUSE, _SECONDS_BETWEEN_LOOKS = 0.1, 0.5
+_LONGEST_PAUSE, _SECONDS_BETWEEN_LOOKS = 1, 0.5
 
 
 class Patience(NamedTuple):
@@ -67,12 +67,15 @@ def _block_terminal_stops() -> set[int | signal.Signals]:
 
 def _acquire(descriptor: int, folder: Path, patience: Patience) -> None:
     began = looked = changed = time.monotonic()
-    pause, seen = 0.001, None
+    seen = None
     while True:
         with contextlib.suppress(BlockingIOError):
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(pause)
-        pause, now = min(pause * 1.5, _LONGEST_PAUSE), time.monotonic()
+        if not patience.total:
+            raise LockBusyError(folder, _holder_of(descriptor) or None)
+        # A crowd that asked often would take the CPU from the holder.
+        time.sleep(min(0.002 + (time.monotonic() - began) / 4, _LONGEST_PAUSE))
+        now = time.monotonic()
         if now - looked < _SECONDS_BETWEEN_LOOKS:
             continue
         looked, holder = now, _holder_of(descriptor)

@@ -27,6 +27,7 @@ class Lookout:
         self._measure_at = self._began + _SECONDS_TO_SETTLE
         self._trouble_since: float | None = None
         self._failing_since: float | None = None
+        self._is_for_others = False  # any waiter could take the step that is due
         self._said: set[str] = set()
 
     @property
@@ -37,11 +38,12 @@ class Lookout:
     def interval(self) -> float:
         """Seconds to the next look. The more jobs there are, the more processes look."""
         if self._trouble_since or self._failing_since:
-            return _SECONDS_TO_RETRY
+            return _SECONDS_TO_RETRY + 0.01 * len(self._jobs)
         return min((0.1 if self._tickets.waiting else 1) + 0.02 * len(self._jobs), 5)
 
     def is_due(self) -> bool:
         held, now, data = self._tickets.held, time.monotonic(), self._ledger.peek()
+        self._is_for_others = False
         for ticket in held.values():
             ticket.presence.keep_fresh()
         if now > self._measure_at:
@@ -56,7 +58,8 @@ class Lookout:
                 self._jobs = {job["id"]: job for job in data["jobs"]}
             if any(self._needs_its_process(ticket, has_changed) for ticket in held.values()):
                 return True
-            return self.is_failing or (bool(self._tickets.waiting) and self._may_be_stuck(now))
+            self._is_for_others = not self.is_failing and bool(self._tickets.waiting) and self._may_be_stuck(now)
+            return self.is_failing or self._is_for_others
         except (LookupError, TypeError, AttributeError):
             return True  # it is damaged
 
@@ -71,11 +74,15 @@ class Lookout:
         """A ledger that cannot be changed now harms no job that this process has. It is tried again."""
         tickets = self._tickets
         others_wait = tickets.waiting or tickets.backlog or self._is_anyone_waiting()
+        is_needed = not self._is_for_others or tickets.wants_more or any(each.is_over for each in tickets.held.values())
+        self._is_for_others = False
         try:
-            state = tickets.step(ask_drivers=bool(others_wait))
+            state = tickets.step(ask_drivers=bool(others_wait), is_needed=is_needed)
         except (RverifyError, OSError) as error:
-            self._failing_since = self._failing_since or time.monotonic()
             is_only_busy = isinstance(error, LockBusyError) and not error.is_stopped
+            if is_only_busy and not is_needed:
+                return
+            self._failing_since = self._failing_since or time.monotonic()
             if not is_only_busy or time.monotonic() - self._failing_since > _SECONDS_OF_SILENCE:
                 self._say(str(error))
             return

@@ -7,6 +7,7 @@ beside that. It drops those keys, and each job's own process then writes them ag
 from __future__ import annotations
 
 import json
+from functools import lru_cache
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ _MASKS = ("gpu_mask", "core_mask")
 _COUNTS = ("cores", "gpus", "sessions", "gpu_memory", "fraction", "memory", "slots")
 _BESIDE_THE_NEED = ("models", "fraction", "memory", "slots", "most_part")
 _LARGEST = 1 << 80
+_name_of = lru_cache(maxsize=256)(name_of)  # a uid without a name would be looked up for each job
 
 
 class Turn(NamedTuple):
@@ -81,7 +83,7 @@ def read_job(stored: _Json, kind: Kind, user: int | None = None) -> Job:
         raise ValueError("a job has a bad id, or a start without a place")
     fields["user"] = fields["user"] if user is None else user
     fields["victims"] = tuple(_checked(each, str) for each in stored.get("victims", ()))
-    return Job(request=request, grants=grants, user_name=name_of(fields["user"]), **fields)
+    return Job(request=request, grants=grants, user_name=_name_of(fields["user"]), **fields)
 
 
 def read_turn(stored: _Json) -> Turn | None:

@@ -122,8 +122,8 @@ class Tickets:
             lambda state: self._appear(state, self._named(state, work), work, True), mine=self.held
         )
 
-    def step(self, *, ask_drivers: bool = True) -> State:
-        """Give back what is over, take what is offered, and submit more."""
+    def step(self, *, ask_drivers: bool, is_needed: bool) -> State:
+        """Give back what is over, take what is offered, and submit more. Unless it `is_needed`, it waits for nobody."""
 
         def act(state: State) -> State:
             for ticket in list(self.held.values()):
@@ -140,7 +140,9 @@ class Tickets:
         if ask_drivers:
             self.ledger.health.ask(self.terms.node.topology)
         try:
-            return self.ledger.change(act, node=self.terms.node, mine=self.held, patience=_BRIEF)
+            return self.ledger.change(
+                act, node=self.terms.node, mine=self.held, patience=_BRIEF if is_needed else Patience(total=0)
+            )
         finally:
             # Whoever next gets to change the ledger will find these dead.
             for ticket in [ticket for ticket in self.held.values() if ticket.is_over]:

@@ -169,6 +169,8 @@ def lab(public_python):
         lab = Lab(Path(name), public_python)
         yield lab
         for caller in lab.callers:
+            if caller.returncode is None:
+                os.killpg(caller.pid, signal.SIGKILL)
+        for caller in lab.callers:
             with caller:
-                if caller.returncode is None:
-                    os.killpg(caller.pid, signal.SIGKILL)
+                pass

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from support import RVERIFY, wait_until, write, xml
@@ -159,3 +160,13 @@ def test_a_waiter_under_nohup_stays_in_the_queue(box):
     time.sleep(0.5)
     box.kill(holder)
     assert waiter.wait(30) == 0
+
+
+def test_a_run_that_waits_or_supervises_sleeps(box):
+    def cpu_ticks(caller):
+        return sum(map(int, Path(f"/proc/{caller.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+    callers = [box.hold(*ONE_GPU), box.hold(name="waiter")]
+    before = list(map(cpu_ticks, callers))
+    time.sleep(4)
+    assert max(cpu_ticks(caller) - earlier for caller, earlier in zip(callers, before)) < 0.2 * os.sysconf("SC_CLK_TCK")
