@@ -19,7 +19,7 @@ Figure = Callable[..., tuple[int, ...]]
 
 class Move(NamedTuple):
     nodes: int
-    old: State | None
+    old: State
     new: State
 
 
@@ -56,7 +56,6 @@ class Figures:
     def follow(self, moves: Iterable[Move]) -> None:
         flips: dict[tuple[int, int], int] = defaultdict(int)
         for nodes, old, new in moves if self._readers else ():
-            assert old is not None
             for cell in filter(_is_flipped, enumerate(map(xor, self._row(old), self._row(new)))):
                 flips[cell] |= nodes
         self._flip(flips)

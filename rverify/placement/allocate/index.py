@@ -7,9 +7,9 @@ Otherwise they are searched by columns, which catch up with the nodes that have 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from rverify.placement.allocate.catalogue import Catalogue
 from rverify.placement.allocate.figures import Figures, Move
@@ -22,9 +22,6 @@ from rverify.rspec.idset import IdSet
 
 _FEW_STATES = 16
 MOST_MISSES = 8  # states that promise local cores for several GPUs and do not have them, before one is taken anyway
-
-Follower = Callable[[int, Optional[State], State], None]
-"""Is told of nodes, the state that they left, and the one that they are in."""
 
 
 class _Leaders(NamedTuple):
@@ -42,7 +39,6 @@ class NodeIndex:
         self.states = {rank: state for state, nodes in self.members.items() for rank in IdSet.from_mask(nodes)}
         self._catalogue = catalogue
         self._left: dict[int, State] = {}  # by each node that has changed since the columns caught up
-        self._followers: list[Follower] = []
         self._leaders: _Leaders | None = None
 
     def move(self, rank: int, new: State) -> None:
@@ -58,13 +54,6 @@ class NodeIndex:
         if self._left.setdefault(rank, old) is new:
             del self._left[rank]
 
-    def follow(self, follower: Follower) -> None:
-        """It is told of all nodes now, and of changes at each `catch_up`."""
-        self.catch_up()
-        self._followers.append(follower)
-        for state, nodes in self.members.items():
-            follower(nodes, None, state)
-
     def catch_up(self) -> None:
         if not self._left:
             return
@@ -74,9 +63,6 @@ class NodeIndex:
         moves = [Move(nodes, old, new) for (old, new), nodes in alike.items()]
         self._left, self._leaders = {}, None
         self.figures.follow(moves)
-        for follower in self._followers:
-            for move in moves:
-                follower(*move)
 
     def fitting(self, need: Need, among: int = ANY) -> int:
         few = self.few_states(need, among)
