@@ -122,11 +122,13 @@ def test_a_lost_gpu_drains_and_the_node_resumes_but_never_from_anothers_drain(fl
 
 def test_slurmds_own_health_checks_drain_and_resume_but_not_from_slurms_next_drain(slurm_cluster):
     cluster = slurm_cluster(xml("two-socket"), nodes=1, hooks=True, settings={**EVERY_SECOND, "Epilog": "/bin/false"})
+    job = submit(cluster, wait=True)  # before the drain, since a new job would clear the node's reason
+    cluster.run("srun", f"--jobid={job}", "true")
     replace_dump(cluster, "node0", xml("unequal").read_text())
-    cluster.wait_until(lambda: cluster.node_states() == ["drained"], "the drain")
+    cluster.wait_until(lambda: cluster.node_states() == ["draining"], "the drain")
     replace_dump(cluster, "node0", xml("two-socket").read_text())
-    cluster.wait_until(lambda: cluster.node_states() == ["idle"], "the node to resume")
-    submit(cluster, script="true")
+    cluster.wait_until(lambda: cluster.node_states() == ["mixed"], "the node to resume")
+    cluster.run("scancel", job)
     cluster.wait_until(lambda: cluster.node_states() == ["drained"], "the Epilog to fail")
     after_health_checks(cluster, "node0")
     assert cluster.node_states() == ["drained"]
