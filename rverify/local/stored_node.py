@@ -14,6 +14,11 @@ from rverify.rspec.scheduling import GpuShare
 from rverify.topology.model import Topology
 
 VERSION = 1
+_KEYS_OF_VERSION_1 = {
+    "gpus": "id index vendor model memory pci partition uuid inferred backend cores core_rings package numa peers nics "
+    "nic_distances tiles render_node",
+    "nics": "name kind pci port up",
+}
 
 
 class RememberedNode(NamedTuple):
@@ -45,7 +50,10 @@ class RememberedNode(NamedTuple):
 def write_node(node: RememberedNode) -> bytes:
     cores, gpus = (None if ids is None else str(ids) for ids in (node.offer.cores, node.offer.gpus))
     offer = {"cores": cores, "gpus": gpus, "inherited": to_json(node.offer.inherited)}
-    stored = {"boot": node.boot, "stand_in": node.stand_in, "topology": node.topology.to_dict(), "offer": offer}
+    stored = {"boot": node.boot, "stand_in": node.stand_in, "offer": offer, "topology_2": node.topology.to_dict()}
+    # The first release cannot select a MIG instance, so there it must refuse the directory.
+    has_mig = any(gpu.is_mig for gpu in node.topology.gpus)
+    stored["topology"] = {"version": 2} if has_mig else _as_version_1(node.topology.to_dict())
     return json.dumps({"version": VERSION, **stored}).encode()
 
 
@@ -55,5 +63,14 @@ def read_node(data: dict[str, Any]) -> RememberedNode:
     if held := offer.get("inherited"):
         shares = tuple(GpuShare(**{**share, "nics": ()}) for share in held["gpus"])
         inherited = Inherited(shares, tuple(map(tuple, held["resources"])))
-    topology = Topology.from_dict(data["topology"])
+    topology = Topology.from_dict(data.get("topology_2") or data["topology"])
     return RememberedNode(topology, Offer(cores, gpus, inherited), data["boot"], data.get("stand_in"))
+
+
+def _as_version_1(topology: dict[str, Any]) -> dict[str, Any]:
+    """A `run` of the first release reads it again when its command ends, and fails on any key that it does not know."""
+    devices = {
+        kind: [{key: device[key] for key in keys.split()} for device in topology[kind]]
+        for kind, keys in _KEYS_OF_VERSION_1.items()
+    }
+    return {**topology, **devices, "version": 1}
