@@ -69,9 +69,12 @@ class Simulation:
 
     def run(self, steps):
         actions = {self.submit: 30, self.schedule: 22, self.let_time_pass: 10, self.finish: 10, self.cancel: 2}
-        actions |= {self.drain: 1, self.undrain: 3, self.set: 2, self.pin: 2, self.hold: 1, self.release: 2}
-        actions |= {self.change_nodes: 1, self.change_cards: 1, self.change_health: 1, self.change_down: 1}
-        actions |= {self.pause: 1, self.set_priority: 1, self.restore: 3}
+        actions |= {self.drain: 1, self.undrain: 3, self.pin: 2, self.hold: 1, self.release: 2, self.pause: 1}
+        actions |= {self.change_health: 1, self.change_down: 1, self.set_priority: 1}
+        # These make an engine start afresh. In most runs they are rare, so that what it remembers has time to go stale.
+        afresh = {self.set: 2, self.change_nodes: 1, self.change_cards: 1, self.restore: 3}
+        calm = self.rng.choice([1, 10, 10, 30])
+        actions |= {action: weight / calm for action, weight in afresh.items()}
         for action in self.rng.choices(list(actions), list(actions.values()), k=steps):
             action()
             assert self.engine.waiting.keys() == self.books.waiting.keys(), "a job was lost"
