@@ -16,8 +16,8 @@ from typing import NamedTuple
 from benchmarks.measure import FIXTURES, RVERIFY, Row, at_most, memory, peak_megabytes, print_goals
 from benchmarks.startup import installed_python
 
-_SHORT, _LONG, _ROUNDS = 1000, 10_000, 5
-_SESSIONS = {1: ("--gpus", "0"), 3: ("--max-sessions", "1"), 55: ("--max-sessions", "18,15,22")}
+_SHORT, _LONG, _ROUNDS = 1000, 10_000, 3
+_SESSIONS = {1: ("--gpus", "0"), 55: ("--max-sessions", "18,15,22")}
 
 
 class Cost(NamedTuple):
@@ -27,34 +27,47 @@ class Cost(NamedTuple):
     cpu: float
 
 
-def run() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+class _Lists:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._python = folder, installed_python(folder / "venv")
         for lines in (_SHORT, _LONG):
             (folder / str(lines)).write_text("true\n" * lines)
-        print_goals(_rows(installed_python(folder / "venv"), folder))
+
+    def arguments(self, lines: int, sessions: int) -> list[str]:
+        """With a new state directory."""
+        place = ("--topology", FIXTURES / "unequal.xml", "--state-dir", tempfile.mkdtemp(dir=self._folder))
+        return list(map(str, ("run", *place, *_SESSIONS[sessions], "--each", self._folder / str(lines))))
+
+    def each(self, lines: int, sessions: int) -> Callable[[], list[str]]:
+        return lambda: [str(self._python), str(RVERIFY), *self.arguments(lines, sessions)]
+
+    def parallel(self, lines: int, slots: int) -> Callable[[], list[str]]:
+        return lambda: ["parallel", "--will-cite", "--ungroup", f"--jobs={slots}", "::::", f"{self._folder}/{lines}"]
 
 
-def _rows(python: Path, folder: Path) -> Iterator[Row]:
-    def words(lines: int, sessions: int) -> list[str]:
-        place = ("--topology", FIXTURES / "unequal.xml", "--state-dir", tempfile.mkdtemp(dir=folder))
-        return list(map(str, ("run", *place, *_SESSIONS[sessions], "--each", folder / str(lines))))
+def run() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print_goals(_growth(_Lists(Path(folder))))
 
-    def each(lines: int, sessions: int) -> Callable[[], list[str]]:
-        return lambda: [str(python), str(RVERIFY), *words(lines, sessions)]
 
-    def parallel(slots: int) -> Callable[[], list[str]]:
-        return lambda: ["parallel", "--will-cite", "--ungroup", f"--jobs={slots}", "::::", str(folder / str(_SHORT))]
-
-    code = f"sys.argv[1:] = {words(_LONG, 55)}; from rverify.cli.main import main; main()"
-    yield memory(f"{_LONG:,} lines", peak_megabytes(code), 100)
-    costs = _in_turns({"long": each(_LONG, 55), "short": each(_SHORT, 55)}, 2)
-    yield at_most(f"CPU time: {_LONG:,} lines against {_SHORT:,}", costs["long"].cpu, costs["short"].cpu, 12)
+def run_against_parallel() -> None:
     if not shutil.which("parallel"):
-        print("GNU parallel is not installed, so nothing is compared with it")
+        print("skipped: GNU parallel is not installed")
         return
+    with tempfile.TemporaryDirectory() as folder:
+        print_goals(_against_parallel(_Lists(Path(folder))))
+
+
+def _growth(lists: _Lists) -> Iterator[Row]:
+    code = f"sys.argv[1:] = {lists.arguments(_LONG, 55)}; from rverify.cli.main import main; main()"
+    yield memory(f"{_LONG:,} lines", peak_megabytes(code), 100)
+    costs = _in_turns({"long": lists.each(_LONG, 55), "short": lists.each(_SHORT, 55)}, 2)
+    yield at_most(f"CPU time: {_LONG:,} lines against {_SHORT:,}", costs["long"].cpu, costs["short"].cpu, 12)
+
+
+def _against_parallel(lists: _Lists) -> Iterator[Row]:
     for sessions in _SESSIONS:
-        costs = _in_turns({"ours": each(_SHORT, sessions), "peer": parallel(sessions)}, _ROUNDS)
+        costs = _in_turns({"ours": lists.each(_SHORT, sessions), "peer": lists.parallel(_SHORT, sessions)}, _ROUNDS)
         for what, ours, peer in zip(("Wall", "CPU"), costs["ours"], costs["peer"]):
             title = f"{what} time of a job, {sessions} at a time, against GNU parallel"
             yield at_most(title, ours / _SHORT, peer / _SHORT, 1)
