@@ -9,6 +9,7 @@ demo: .venv/.installed
 
 test: lint
 	scripts/system-packages.sh hwloc cc slurm
+	$(BIN)/python -m compileall -q rverify rspec topology plugins  # the tests start thousands of processes
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: .venv/.installed-dev
