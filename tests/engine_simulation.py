@@ -127,22 +127,12 @@ class Simulation:
             self.apply(commands.Submit(job._replace(**fixed)))
 
     def schedule(self):
-        books, first, had_claims = self.books, self._first(), bool(self.engine.snapshot().claims)
-        was_ending = set(books.preempted)
-        made = self.apply(commands.Schedule())
-        started = {each.job.id for each in made if isinstance(each, decisions.Started)}
-        victims = [each for each in made if isinstance(each, decisions.Preempted)]
-        for claimant in {each.by.id for each in victims}:
-            self._check_purpose(claimant)
-        if not first or first != self._first() or had_claims or books.paused:
-            return
-        own = {each.job.id for each in victims if each.by.id == first.id}
-        assert not books.fits(first), "the first job fits and did not start"
-        for spared in own - was_ending:
-            assert not books.fits(first, own - {spared}), "a job was preempted that could have been spared"
-        if not victims:
-            self.seen["backfilled"] += len(started)
-            assert books.earliest(first) <= max(books.earliest(first, started), self.now), "a reservation was delayed"
+        """In some orders each start changes who is first, so there each decision is judged on its own."""
+        if self.engine.policy.order in ("backlog", "fair"):
+            while self._judged(commands.Schedule(most=1)):
+                pass
+        else:
+            self._judged(commands.Schedule())
 
     def let_time_pass(self, most=20):
         self.now += self.rng.randint(1, most)
@@ -269,6 +259,25 @@ class Simulation:
         first = next(self.engine.in_order(), None)
         is_plain = first and first.user_name not in USER_LIMITS and not (first.affinity and first.affinity_required)
         return self.books.waiting[first.id] if is_plain else None
+
+    def _judged(self, command):
+        books, first, had_claims = self.books, self._first(), bool(self.engine.snapshot().claims)
+        was_ending = set(books.preempted)
+        made = self.apply(command)
+        started = {each.job.id for each in made if isinstance(each, decisions.Started)}
+        victims = [each for each in made if isinstance(each, decisions.Preempted)]
+        for claimant in {each.by.id for each in victims}:
+            self._check_purpose(claimant)
+        if not first or first != self._first() or had_claims or books.paused:
+            return made
+        own = {each.job.id for each in victims if each.by.id == first.id}
+        assert not books.fits(first), "the first job fits and did not start"
+        for spared in own - was_ending:
+            assert not books.fits(first, own - {spared}), "a job was preempted that could have been spared"
+        if not victims:
+            self.seen["backfilled"] += len(started)
+            assert books.earliest(first) <= max(books.earliest(first, started), self.now), "a reservation was delayed"
+        return made
 
     def _check_purpose(self, claimant):
         trial = Engine(self.engine.snapshot())
