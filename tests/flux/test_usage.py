@@ -26,22 +26,23 @@ def test_the_answer_outlives_a_reload_and_a_restart_and_replays(start, tmp_path)
         return [flux.ask("usage", "--by", by) for by in ("user", "gpu", "type")], flux.rverify("usage", "--jobs").stdout
 
     flux = instance()
-    whole = run_for(flux, 0.5, "-N2", "-n2", "-g2", "--gpu-job-type=train", "--job-name=<wide>")
+    # One core cannot be next to three GPUs here.
+    whole = run_for(flux, 0.5, "-N2", "-n2", "-g3", "--gpu-job-type=train", "--job-name=<wide>")
     shared = run_for(flux, 0.3, "-n1", "-g1", "--gpu-sessions=1", "-Spreemptible-after=5m")
     flux.end(flux.submit("--urgency=0", "-g1"))  # it never ran
     (users, gpus, types), listed = before = answers(flux)
     assert [(row["jobs"], row["local_share"]) for row in users["rows"]] == [(2, 0.5)]
     assert {row["key"]: row["gpu_seconds"] for row in types["rows"]} == pytest.approx(
-        {"train": 4 * whole, None: shared / 4}, abs=0.01
+        {"train": 6 * whole, None: shared / 4}, abs=0.01
     )
     cards = {(gpu["host"], gpu["id"]): gpu["pci"] for gpu in flux.ask("status")["gpus"]}
-    assert len(gpus["rows"]) >= 4
+    assert len(gpus["rows"]) >= 6
     assert all(row["gpu"]["pci"] == cards[row["gpu"]["host"], row["gpu"]["id"]] for row in gpus["rows"])
     assert "train" in "".join(ElementTree.fromstring(flux.rverify("usage", "--by", "type", "--svg").stdout).itertext())
     assert flux.ask("usage", "--until", "1h")["rows"] == []
 
     assert [(job["gpus"], job.get("sessions"), job.get("preemptible_after")) for job in json.loads(listed)["jobs"]] == [
-        (2, None, None),
+        (3, None, None),
         (1, 1, 300),
     ]
     files = write(tmp_path / "jobs", listed), "--policy", write(tmp_path / "policy", json.dumps(policy))

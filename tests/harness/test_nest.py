@@ -116,7 +116,7 @@ def test_the_plugin_loads_nothing_into_other_projects_and_serves_those_that_ask(
 import sys
 def test_unused():
     ours = {name for name in sys.modules if name.partition(".")[0] in ("rverify", "click", "yaml", "jsonschema")}
-    assert ours == {"rverify", "rverify.harness", "rverify.harness.pytest_plugin"}
+    assert ours == {"rverify", "rverify.base", "rverify.base.forks", "rverify.harness", "rverify.harness.pytest_plugin"}
 def test_used(gpu_topology):
     assert "partitions" in gpu_topology().read_text()
 """

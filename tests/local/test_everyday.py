@@ -21,6 +21,7 @@ def test_a_detached_job_survives_logging_out(box):
     script = f"{box.until('go')}; pwd; echo $HERE >&2; exit 3"
     pid, terminal = pty.fork()
     if not pid:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup it is ignored
         os.chdir(box.folder)
         words = map(str, box.words("--detach", "--", "sh", "-c", script))
         os.execve("/bin/sh", ["sh", "-c", '"$@"; sleep 100', "sh", RVERIFY, *words], {**os.environ, "HERE": "kept"})
