@@ -73,7 +73,7 @@ def test_links(page):
         target = page.parent / (path or page.name)
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text().replace("`", ""), re.M) if anchor else [""]
-        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_every_code_and_every_exported_name_is_in_the_manual():
