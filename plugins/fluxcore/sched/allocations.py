@@ -12,6 +12,7 @@ from itertools import islice
 from math import inf
 from typing import Any, NamedTuple
 
+from flux import Flux
 from flux.job import JobID
 
 from rverify.base.accounts import name_of
@@ -54,6 +55,13 @@ def unsatisfiable(reason: Reason) -> str:
     return f"unsatisfiable request: {reason.code}: {reason.message}"
 
 
+def _second_connection(handle: Any) -> Any:
+    """On the module's own, the reply to a commit would wait behind every request of a burst."""
+    connection = Flux(handle.attr_get("local-uri"))
+    connection.set_reactor(handle.get_reactor())
+    return connection
+
+
 class Allocations:
     def __init__(
         self,
@@ -69,7 +77,7 @@ class Allocations:
     ) -> None:
         self._handle, self._engine, self._feed = handle, engine, feed
         self._inventory, self._policies, self._schedule, self._fail = inventory, policies, schedule, fail
-        self._preempt = preempt
+        self._preempt, self._to_kvs = preempt, _second_connection(handle)
         self._open: dict[str, _OpenRequest] = {}
         self._untold: dict[str, None] = {}
         self._arrivals = 0  # since the last pass
@@ -135,7 +143,7 @@ class Allocations:
             )
         if records:  # R must be in the KVS before the job manager hears of it
             self._commits += 1
-            stored.commit(self._handle, records).then(self._committed, answers)
+            stored.commit(self._to_kvs, records).then(self._committed, answers)
         if preempted := [each for each in decisions if isinstance(each, Preempted)]:
             self._preempt(preempted)
         return len(decisions) >= _BATCH
