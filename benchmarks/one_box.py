@@ -16,7 +16,7 @@ from typing import NamedTuple
 from benchmarks.measure import FIXTURES, RVERIFY, Row, at_most, memory, peak_megabytes, print_goals
 from benchmarks.startup import installed_python
 
-_SHORT, _LONG, _ROUNDS = 1000, 10_000, 3
+_SHORT, _LONG, _ROUNDS = 1000, 10_000, 7
 _SESSIONS = {1: ("--gpus", "0"), 55: ("--max-sessions", "18,15,22")}
 
 
