@@ -187,8 +187,8 @@ class Allocations:
         except OSError as error:
             self._fail(f"cannot store R: {error}")
             return
-        if self._arrivals:  # first, so that their R does not queue in the KVS behind these launches
-            self._schedule()
         for answer in answers:
             self._handle.respond(*answer)
         answers.clear()  # the future is part of a cycle, and would keep them until a full collection
+        if self._arrivals:
+            self._schedule()
