@@ -143,6 +143,9 @@ class SlurmCluster(Sandbox):
         self._write_config()
         self._spawn([*_UNSHARE, "sh", "-ec", self._script()])
         self.wait_until(self._is_settled, "the nodes to register")
+        # Such a Slurm lets every node register, and can then reach only the first.
+        if "Duplicated NodeHostName" in self.log():
+            raise UnavailableError("several nodes on one machine need a Slurm built with --enable-multiple-slurmd")
 
     def _is_settled(self) -> bool:
         if fatal := re.search(r"fatal: .*|slurmd initialization failed", self.log()):

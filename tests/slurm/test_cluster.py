@@ -12,6 +12,7 @@ from slurm_support import OPENING, cancel_all, held_gpus, running, submit
 from support import RVERIFY, codes, limits, xml
 
 from rverify import FluxInstance
+from rverify.base.errors import UnavailableError
 from rverify.plugins.slurm.config.releases import Release
 
 PREFER_2_0_1 = [{"gpus": [{"ids": gpu, "priority": priority} for gpu, priority in ((2, 3), (0, 2), (1, 1))]}]
@@ -29,6 +30,15 @@ def cluster(shared_cluster):
     shared_cluster.env["HWLOC_XMLFILE"] = str(xml("two-socket"))
     yield shared_cluster
     cancel_all(shared_cluster)
+
+
+def test_both_nodes_answer_or_the_build_option_is_named(slurm_cluster):
+    try:
+        cluster = slurm_cluster(xml("two-socket"))
+    except UnavailableError as error:
+        assert "--enable-multiple-slurmd" in str(error)  # noqa: PT017 - only some builds raise
+    else:
+        assert sorted(cluster.out("srun", "-N2", "printenv", "SLURMD_NODENAME").split()) == ["node0", "node1"]
 
 
 def test_18_15_and_22_sessions_run_in_order_of_preference_and_the_56th_waits(slurm_cluster):
