@@ -12,6 +12,8 @@ SETTINGS = {
 
 
 class AccountedCluster(SlurmCluster):
+    _PROGRAMS = (*SlurmCluster._PROGRAMS, "slurmdbd", "mariadbd")
+
     def _write_config(self):
         self._settings = {**SETTINGS, "AccountingStoragePass": f"{self.folder}/munge.socket"}
         super()._write_config()

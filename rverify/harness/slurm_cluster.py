@@ -33,7 +33,6 @@ from rverify.topology.model import Topology
 from rverify.topology.reader import load_topology
 
 PREFIX_VARIABLE = "RVERIFY_SLURM_PREFIX"
-_PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "unshare", "nsenter", "ip")
 _FIRST_PORT = 7000
 _DEVICE_MAJOR = 60  # set aside for local use, so no real driver answers
 _CGROUPS = Path("/sys/fs/cgroup/devices")
@@ -67,6 +66,8 @@ class SlurmCluster(Sandbox):
     for the folder of device files. `hooks` installs rverify's. RVERIFY_SLURM_PREFIX names a Slurm that is not on PATH.
     """
 
+    _PROGRAMS: tuple[str, ...] = ("slurmctld", "slurmd", "srun", "munged", "unshare", "nsenter", "ip")
+
     def __init__(
         self,
         topology: FilePath | Mapping[str, FilePath],
@@ -90,10 +91,10 @@ class SlurmCluster(Sandbox):
         self._settings, self._node, self._gres = settings or {}, node or {}, gres
         self._cgroup: Path | None = None
 
-    @staticmethod
-    def missing(constrain_devices: bool = False) -> str | None:
+    @classmethod
+    def missing(cls, constrain_devices: bool = False) -> str | None:
         """Why a cluster cannot be started here, if it cannot."""
-        absent = [program for program in _PROGRAMS if not shutil.which(program, path=_search_path())]
+        absent = [program for program in cls._PROGRAMS if not shutil.which(program, path=_search_path())]
         if absent:
             return f"a Slurm cluster needs {', '.join(absent)}"
         if os.geteuid():

@@ -1,7 +1,6 @@
 """`usage` over a real slurmdbd."""
 
 import json
-import shutil
 
 import pytest
 from accounted_cluster import AccountedCluster
@@ -9,14 +8,12 @@ from slurm_support import submit
 from support import RVERIFY, limits, write, xml
 
 from rverify import Card, Machine, synthesize
-from rverify.harness.slurm_cluster import _search_path
 
 MACHINE = Machine(2, 8, 2, cards=[Card(0, model="T4"), Card(0, model="T4"), Card(1, model="A100")])
 
 
 def test_usage_is_read_from_sacct_and_replays(tmp_path):
-    absent = [program for program in ("slurmdbd", "mariadbd") if not shutil.which(program, path=_search_path())]
-    if missing := AccountedCluster.missing() or ", ".join(absent):
+    if missing := AccountedCluster.missing():
         pytest.skip(f"a cluster with accounting cannot start here: {missing}")
     topology = write(tmp_path / "node.xml", synthesize(MACHINE))
     with AccountedCluster(topology, policy=limits(4, 4, 4, mode="priority")) as cluster:
