@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.files import FilePath
+from rverify.formats.batch_options import BatchOptions
 from rverify.formats.policy_flags import PolicyFlags
 from rverify.local.client.caller_policy import read_caller_policy
 from rverify.local.client.enclosing_job import find_enclosing_job
@@ -57,6 +58,7 @@ class RunOptions(NamedTuple):
     preemptible_after: float | None = None
     pin: IdSet | None = None
     no_wait: bool = False
+    batch: BatchOptions = BatchOptions()
 
 
 def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str], None]) -> QueueClient:
@@ -104,6 +106,7 @@ def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str
         enclosing_rules=enclosing.rules if enclosing else None,
         enclosing_supervisors=enclosing.supervisors if enclosing else (),
         min_job_number=first_unused_number(ledger.directory),
+        batch=options.batch,
     )
     return QueueClient(ledger, submission, warn)
 
@@ -144,7 +147,7 @@ def _job_template(options: RunOptions, request: Request, topology: Topology, usa
         id="",
         request=request._replace(need=need),
         priority=options.priority,
-        duration=options.duration,
+        duration=options.batch.time_limit if options.duration is None else options.duration,
         preemptible_after=options.preemptible_after,
     )
 

@@ -44,10 +44,15 @@ def read_bytes(path: FilePath, limit: int = MAX_FILE_BYTES) -> bytes:
         raise InputError(f"cannot read it: {error.strerror}", source) from None
     if len(data) > limit:
         raise InputError(f"larger than the limit of {limit >> 20} MiB", source)
+    require_uncompressed(data, source)
+    return data
+
+
+def require_uncompressed(data: bytes, source: str) -> None:
+    """Raise InputError if these bytes are the start of a compressed file."""
     for magic, compression in _COMPRESSION_BY_MAGIC.items():
         if data.startswith(magic):
             raise InputError(f"compressed with {compression}; unpack it first", source)
-    return data
 
 
 def read_text(path: FilePath, limit: int = MAX_FILE_BYTES, *, allow_nul: bool = False) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rverify.base.errors import RverifyError
+from rverify.formats.batch_options import BatchOptions
 from rverify.local.ledger.temporary_limits import Limits
 from rverify.local.store.rules import Rules
 from rverify.local.store.stored_node import StoredNode
@@ -72,3 +73,4 @@ class Submission(NamedTuple):
     enclosing_rules: Rules | None = None  # the rules of the job that this one runs within
     enclosing_supervisors: tuple[int, ...] = ()  # the pids of the `run`s over the jobs that this one runs within
     min_job_number: int = 1
+    batch: BatchOptions = BatchOptions()
