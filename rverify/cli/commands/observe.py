@@ -22,7 +22,7 @@ from rverify.rspec.hostlist import Hostlist
 @click.command("status")
 @click.argument("hosts", required=False)
 @click.option("--all", "show_all", is_flag=True, help="List every GPU and job, however many.")
-@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="Show a live view that fits the terminal, until q or Ctrl-C.")
 @click.option(
     "--interval",
     type=click.FloatRange(0.05),
@@ -55,6 +55,12 @@ def status_command(
     """
     if svg + prometheus + as_json > 1:
         raise click.UsageError("choose one of --json, --svg and --prometheus")
+    if watch and not (svg or prometheus or as_json):
+        from rverify.cli.render.watch.screen import can_show_live_view, show_live_view  # slow to import
+
+        if can_show_live_view():
+            show_live_view(lambda max_rows: control._overview(hosts, None if show_all else max_rows), interval)
+            return
     while True:
         policy_unreadable = False
         if svg:
@@ -71,8 +77,6 @@ def status_command(
             overview = control._overview(hosts, None if show_all else MAX_ROWS)
             policy_unreadable = overview.status.policy_unreadable
             text = status_text(overview)
-        if watch and not as_json:
-            click.clear()
         click.echo(text)
         if not watch:
             raise click.exceptions.Exit(1 if policy_unreadable else 0)

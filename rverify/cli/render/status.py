@@ -5,23 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from rverify.base.text import named_ids, plural, printable, shortened
+from rverify.base.text import plural, printable, shortened
 from rverify.base.units import format_duration, format_size
-from rverify.cli.render.live_use import measured_text, use_warnings
+from rverify.cli.render.live_use import measured_text
+from rverify.cli.render.phrases import (
+    Notice,
+    gpu_findings,
+    place,
+    run_time,
+    starts_in,
+    state_and_reason,
+    status_findings,
+    time_used,
+    time_waited,
+    used_of,
+)
 from rverify.cli.render.terminal import finding_line, table, verdict
 from rverify.placement.report.overview import NodeGroup, Overview
 from rverify.placement.report.records import (
     STATES_WITH_RESOURCES,
-    Amounts,
     FinishedJob,
     GpuStatus,
     JobStatus,
-    Status,
     Why,
 )
-from rverify.rspec.hostlist import Hostlist
-from rverify.rspec.idset import IdSet
-from rverify.topology.drivers.states import FAULT_CODES
 
 # A job with one of these reasons has no place in the queue, and no operator's command would let it start.
 _REASONS_NOT_FOR_OPERATORS = ("stopped", "narrowed", "policy-unreadable")
@@ -31,8 +38,7 @@ _BAR_WIDTH = 10
 def status_text(overview: Overview) -> str:
     """Return the text of `rverify status`: totals and warnings, then tables of nodes, GPUs and jobs."""
     status = overview.status
-    blocks = [_totals(overview), *_policy_errors(status)]
-    blocks += [f"{verdict('warning')}  {printable(warning)}" for warning in status.warnings]
+    blocks = [_totals(overview), *map(_notice_line, status_findings(status))]
 
     header = ["HOSTS", "NODES", "STATE", "GROUP", "WEIGHT", "CORES", "GPUS", "SESSIONS", "RESOURCES"]
     node_table = table(header, map(_node_group_row, overview.groups))
@@ -40,9 +46,9 @@ def status_text(overview: Overview) -> str:
 
     if status.gpus:
         blocks.append(_gpu_table(status.gpus))
-    gpu_findings = [line for gpu in status.gpus for line in _gpu_findings(gpu)]
-    if gpu_findings:
-        blocks.append("\n".join(gpu_findings))
+    gpu_notices = [_notice_line(notice) for gpu in status.gpus for notice in gpu_findings(gpu)]
+    if gpu_notices:
+        blocks.append("\n".join(gpu_notices))
 
     running = [job for job in status.jobs if job.state == "running"]
     if running:
@@ -52,7 +58,7 @@ def status_text(overview: Overview) -> str:
 
     in_housekeeping = [job for job in status.jobs if job.state == "housekeeping"]
     if in_housekeeping:
-        rows = [(job.id, job.name, _time_in_housekeeping(job, status.time), _where(job)) for job in in_housekeeping]
+        rows = [(job.id, job.name, _time_in_housekeeping(job, status.time), place(job)) for job in in_housekeeping]
         blocks.append(table(["HOUSEKEEPING", "NAME", "TIME", "WHERE"], rows))
 
     waiting = [job for job in status.jobs if job.state not in STATES_WITH_RESOURCES]
@@ -71,7 +77,7 @@ def finished_text(job: FinishedJob) -> str:
     """Return the text of `rverify why` for a job of `run` that has left the queue."""
     if job.exit_status is not None:
         verb = {"done": "ended", "failed": "failed"}.get(job.state, f"was {job.state}")
-        when = "before it started" if job.start is None else f"after {_run_time(job)}"
+        when = "before it started" if job.start is None else f"after {run_time(job)}"
         outcome = f"{verb} {when}, with exit status {job.exit_status}"
     elif job.state == "running":
         outcome = "is a list of commands that is still being run"
@@ -89,11 +95,11 @@ def why_text(why: Why) -> str:
         lines.append(f"command: {printable(job.command)}")
         lines.append(f"process: {job.pid or 'gone'}")
     if job.state == "housekeeping":
-        held = f"{printable(_where(job))} for {_time_in_housekeeping(job, why.time)}"
+        held = f"{printable(place(job))} for {_time_in_housekeeping(job, why.time)}"
         lines.append(f"It has ended. Flux's housekeeping has held {held}; see: flux housekeeping list")
         return "\n".join(lines)
     if job.reason is None:
-        lines.append(f"It has run for {format_duration(why.time - (job.start or 0))} on {printable(_where(job))}.")
+        lines.append(f"It has run for {format_duration(why.time - (job.start or 0))} on {printable(place(job))}.")
         if job.end is not None and job.end < why.time:
             lines.append(f"It has overrun its time by {format_duration(why.time - job.end)}.")
         lines += _preemption_lines(job)
@@ -113,7 +119,7 @@ def why_text(why: Why) -> str:
 def _totals(overview: Overview) -> str:
     """Return the first two lines of `status`: the counts, and the queue's settings."""
     queue = overview.status.queue
-    sizes = f"{plural(overview.nodes, 'node')}, {plural(overview.gpus, 'GPU')}, {_used_of(overview.sessions)} sessions"
+    sizes = f"{plural(overview.nodes, 'node')}, {plural(overview.gpus, 'GPU')}, {used_of(overview.sessions)} sessions"
     settings = [f"mode {queue.mode}", f"order {queue.order}", f"scheduling {queue.scheduling}"]
     if overview.status.settings:
         settings.append("live settings apply")
@@ -124,13 +130,10 @@ def _totals(overview: Overview) -> str:
     return f"{sizes}; {queue.running:,} running, {queue.pending:,} pending\n{', '.join(settings)}"
 
 
-def _policy_errors(status: Status) -> Iterator[str]:
-    if status.policy_unreadable:
-        message = f"no GPU job starts until the policy can be read: {status.policy_error}"
-        yield finding_line("error", "policy-unreadable", message)
-    elif status.policy_error:
-        message = f"the policy as now written is not in force: {status.policy_error}"
-        yield finding_line("error", "policy-refused", message)
+def _notice_line(notice: Notice) -> str:
+    if notice.code is None:
+        return f"{verdict(notice.severity)}  {printable(notice.message)}"
+    return finding_line(notice.severity, notice.code, notice.message)
 
 
 def _node_group_row(group: NodeGroup) -> tuple[object, ...]:
@@ -140,12 +143,12 @@ def _node_group_row(group: NodeGroup) -> tuple[object, ...]:
     return (
         group.hosts,
         f"{group.nodes:,}",
-        _state_and_reason(group.state, group.reason),
+        state_and_reason(group.state, group.reason),
         group.group,
         group.weight,
-        _used_of(group.cores),
+        used_of(group.cores),
         f"{group.gpus:,}",
-        _used_of(group.sessions),
+        used_of(group.sessions),
         ", ".join(resources),
     )
 
@@ -173,18 +176,9 @@ def _gpu_row(gpu: GpuStatus) -> list[object]:
         "#" * filled + "." * (_BAR_WIDTH - filled),
         memory,
         gpu.priority,
-        _state_and_reason(gpu.state, gpu.reason),
+        state_and_reason(gpu.state, gpu.reason),
         ",".join(gpu.jobs),
     ]
-
-
-def _gpu_findings(gpu: GpuStatus) -> Iterator[str]:
-    """Yield an error for a GPU that is out of service with a fault, and a warning for each use that was not booked."""
-    fault_code, _, fault = (gpu.reason or "").partition(": ")
-    if fault_code in FAULT_CODES.values():
-        yield finding_line("error", fault_code, f"{gpu.host}: {fault}")
-    for warning in use_warnings(gpu):
-        yield finding_line("warning", warning.code, f"{gpu.host} GPU {gpu.id}: {warning.text}")
 
 
 def _job_table(header: list[str], jobs: Sequence[JobStatus], rows: list[tuple[object, ...]]) -> str:
@@ -196,13 +190,7 @@ def _job_table(header: list[str], jobs: Sequence[JobStatus], rows: list[tuple[ob
 
 
 def _running_row(job: JobStatus, now: float) -> tuple[object, ...]:
-    start = job.start or 0
-    time_text = format_duration(now - start)
-    if job.end is not None:
-        time_text += f" of {format_duration(job.end - start)}"
-    if job.preempted_for is not None:
-        time_text += ", preempted"
-    return (job.id, job.name, job.user_name or job.user, job.type, time_text, _where(job))
+    return (job.id, job.name, job.user_name or job.user, job.type, time_used(job, now), place(job))
 
 
 def _waiting_row(job: JobStatus, now: float) -> tuple[object, ...]:
@@ -216,20 +204,14 @@ def _waiting_row(job: JobStatus, now: float) -> tuple[object, ...]:
         job.type,
         job.priority if job.effective_priority is None else job.effective_priority,
         job.wants,
-        format_duration(now - job.submitted),
-        _starts_in(job, now),
+        time_waited(job, now),
+        starts_in(job, now),
         reason,
     )
 
 
 def _finished_row(job: FinishedJob) -> tuple[object, ...]:
-    return (job.id, job.name, job.user_name, job.state, job.exit_status, _run_time(job), job.command)
-
-
-def _run_time(job: FinishedJob) -> str | None:
-    if job.start is None or job.end is None:
-        return None
-    return format_duration(max(job.end - job.start, 0))
+    return (job.id, job.name, job.user_name, job.state, job.exit_status, run_time(job), job.command)
 
 
 def _preemption_lines(job: JobStatus) -> Iterator[str]:
@@ -254,35 +236,7 @@ def _start_estimate(why: Why) -> str:
     if job.estimated_start is None:
         causes = "it is far back, or waits for an operator or for jobs without a time limit"
         return f"Its start cannot be estimated: {causes}."
-    return f"It should start {_starts_in(job, why.time)}, if every job uses its whole time limit."
-
-
-def _starts_in(job: JobStatus, now: float) -> str | None:
-    if job.estimated_start is None:
-        return None
-    return f"in {format_duration(max(job.estimated_start - now, 0))}"
-
-
-def _where(job: JobStatus) -> str:
-    """Return a running job's hosts, and for a job on one node also its GPUs and cores: `gpu3 GPU 1, cores 4-7`."""
-    if len(job.nodes) != 1:
-        return str(Hostlist(node.host for node in job.nodes))
-    (node,) = job.nodes
-    held = []
-    if node.gpus:
-        held.append(named_ids("GPU", IdSet(node.gpus)))
-    if node.cores:
-        held.append(named_ids("core", IdSet.parse(node.cores)))
-    text = f"{node.host} {', '.join(held)}"
-    return f"{text} (far apart)" if job.local is False else text
-
-
-def _used_of(amounts: Amounts) -> str:
-    return f"{amounts.used:,}/{amounts.total:,}"
-
-
-def _state_and_reason(state: str, reason: str | None) -> str:
-    return f"{state}: {reason}" if reason else state
+    return f"It should start {starts_in(job, why.time)}, if every job uses its whole time limit."
 
 
 def _omitted_note(count: int, noun: str) -> str:
