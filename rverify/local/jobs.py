@@ -15,7 +15,7 @@ from rverify.local.client.lookup import directory_of_job, unknown_job_error
 from rverify.local.ledger.admin import release_dead_jobs
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.store.directory import StateDirectory
-from rverify.local.store.job_files import Outcome
+from rverify.local.store.job_record import Outcome
 from rverify.local.system.marks import job_processes, mark_of
 from rverify.local.system.processes import Process
 from rverify.local.system.signalling import GRACE_SECONDS, signal_together

@@ -17,7 +17,7 @@ from typing import NoReturn
 from rverify.base.errors import RverifyError
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.own_jobs import OwnJob
-from rverify.local.store.job_files import EXIT_CANCELLED, Outcome, exit_status_of
+from rverify.local.store.job_record import EXIT_CANCELLED, Outcome, exit_status_of
 from rverify.local.store.registration import JobRegistration
 from rverify.local.supervise.background import daemonize
 from rverify.local.supervise.spawn import FORWARDED_SIGNALS, Exit, exit_of, is_from_keyboard

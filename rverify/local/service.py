@@ -24,7 +24,7 @@ from rverify.local.machine.holdings import Holding
 from rverify.local.store import history
 from rverify.local.store.directory import StateDirectory, has_ledger
 from rverify.local.store.event_log import LogPosition
-from rverify.local.store.job_files import JobRecord
+from rverify.local.store.job_record import JobRecord
 from rverify.local.store.stored_ledger import DAMAGE_ERRORS
 from rverify.local.system.processes import user_of
 from rverify.placement.model.job import Job

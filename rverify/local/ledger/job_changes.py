@@ -24,7 +24,7 @@ from rverify.local.ledger.temporary_limits import Limits
 from rverify.local.ledger.view import LedgerView
 from rverify.local.liveness.sockets import list_sockets
 from rverify.local.machine.socket_text import socket_text, socket_text_on_machine
-from rverify.local.store.job_files import JobRecord
+from rverify.local.store.job_record import JobRecord, working_directory
 from rverify.local.store.registration import JobRegistration
 from rverify.local.store.stored_jobs import DECLINED, NARROWED, Dispatch, write_job
 from rverify.local.system.lock import LockTimeouts
@@ -90,7 +90,7 @@ def register_list(ledger: Ledger, own_jobs: OwnJobs, command: CommandLine) -> Jo
 
     def act(state: State) -> JobRegistration:
         change = _JobChanges(ledger, own_jobs, state)
-        return change.register(change.new_job(command), command, with_log=True)
+        return change.register(change.new_job(command), command, with_log=True, is_list=True)
 
     return ledger.transact(act, own_ids=own_jobs.by_id)
 
@@ -216,11 +216,21 @@ class _JobChanges:
             sequence=number,
         )
 
-    def register(self, job: Job, command: CommandLine, *, with_log: bool) -> JobRegistration:
+    def register(self, job: Job, command: CommandLine, *, with_log: bool, is_list: bool = False) -> JobRegistration:
         """Create a job's pipe, socket, record and log."""
         if os.urandom(1) == b"\0":  # one submission in 256 also clears away old records
             self._directory.job_files.prune(self._is_queued_or_held)
-        record = JobRecord(job.id, job.name, command.text, os.geteuid(), job.submitted, self._own_jobs.process)
+        kind = "job" if command.argv else "lease"
+        record = JobRecord(
+            id=job.id,
+            name=job.name,
+            command=command.text,
+            user=os.geteuid(),
+            submitted=job.submitted,
+            supervisor=self._own_jobs.process,
+            kind="list" if is_list else kind,
+            directory=working_directory(),
+        )
         registration = JobRegistration(self._directory, record, socket_text(job), with_log)
         self._state.on_rollback.append(registration.withdraw)
         return registration
@@ -357,6 +367,8 @@ class _JobChanges:
         # 3. Accept.
         state.on_rollback.append(step_back)
         state.accept(started, Dispatch(process, accepted=True))
+        own.registration.write_start(started.start, started.grants[0].gpus)
+        state.on_rollback.append(partial(own.registration.write_start, None))
         own.job = started
         own.node_type = state.node_type
 

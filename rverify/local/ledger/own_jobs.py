@@ -12,7 +12,7 @@ from rverify.local.ledger.submission import CommandLine, NotPlacedError, Submiss
 from rverify.local.ledger.temporary_limits import Limits
 from rverify.local.machine.holdings import Holding
 from rverify.local.machine.identity import MachineLock
-from rverify.local.store.job_files import Outcome
+from rverify.local.store.job_record import Outcome
 from rverify.local.store.registration import JobRegistration
 from rverify.local.system.processes import Process
 from rverify.placement.allocate.node.node_types import NodeType

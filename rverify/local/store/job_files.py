@@ -1,19 +1,15 @@
 """Keep each job's record and log in its user's own folder, which no other member can write.
 
-    jobs/ID.json     two lines: what was asked for, and then the outcome
-    jobs/ID.log      the output of a detached job
-    jobs/ID.within/  the state directory of the runs within the job
-    cancel/ID        this user asks for that job to end
-
-The second line of a record starts as blanks, which the outcome overwrites in place. So a full disk cannot lose it.
+jobs/ID.json     its record: what was asked for, its start and its outcome. See `job_record`
+jobs/ID.log      the output of a detached job
+jobs/ID.within/  the state directory of the runs within the job
+cancel/ID        this user asks for that job to end
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import signal
 import struct
 import time
 from collections.abc import Callable, Iterator
@@ -22,53 +18,21 @@ from typing import NamedTuple
 
 from rverify.base.atomic import create_file, discard_file, replace_file
 from rverify.base.files import open_regular, read_regular
-from rverify.base.text import shortened
 from rverify.local.liveness.job_ids import JOB_ID, job_number
+from rverify.local.store.job_record import DAMAGE_ERRORS, JobRecord, decode_record, encode_last_line, encode_record
+from rverify.local.store.job_record import EXIT_CANCELLED as EXIT_CANCELLED
+from rverify.local.store.job_record import Outcome as Outcome
 from rverify.local.store.layout import Layout
 from rverify.local.system.files import list_folder
-from rverify.local.system.processes import Process
 
-RECORD_VERSION = 1
 MAX_RECORDS = 1000  # of jobs without a log
 DAYS_TO_KEEP_LOGS = 30
-EXIT_CANCELLED = 128 + signal.SIGTERM
-
-_OUTCOME_BYTES = 255
-_MAX_COMMAND_LENGTH = 2000
-
-
-class Outcome(NamedTuple):
-    """The end of a job. The field names are stored keys."""
-
-    state: str  # done, failed, cancelled or preempted
-    exit_status: int
-    start: float | None  # None if it never ran
-    end: float
-
-
-class JobRecord(NamedTuple):
-    """The content of jobs/ID.json."""
-
-    id: str
-    name: str
-    command: str
-    user: int
-    submitted: float
-    supervisor: Process | None  # its `run`, or the process that has the lease
-    outcome: Outcome | None = None
 
 
 class _RecordFile(NamedTuple):
     modified: float
     job_id: str
     uid: int
-
-
-def exit_status_of(state: str, command_status: int) -> int:
-    """Return a job's exit status. A cancelled or preempted job gets 143 if its command exited 0."""
-    if state in ("cancelled", "preempted") and command_status == 0:
-        return EXIT_CANCELLED
-    return command_status
 
 
 class JobFiles:
@@ -92,27 +56,17 @@ class JobFiles:
         # A member's home is checked each time, since another member could have made it.
         if self._layout.is_shared or not os.path.isdir(self._folder_of(os.geteuid())):
             self._layout.make_own_folder("jobs")
-        head = {
-            "version": RECORD_VERSION,
-            "id": record.id,
-            "name": record.name,
-            "command": shortened(record.command, _MAX_COMMAND_LENGTH),
-            "user": record.user,
-            "submitted": record.submitted,
-            "supervisor": str(record.supervisor),
-        }
-        data = json.dumps(head).encode() + b"\n" + _encode_outcome(record.outcome)
-        replace_file(self.path(record.id, "json"), data, 0o644, durable=False, sole_writer=True)
+        replace_file(self.path(record.id, "json"), encode_record(record), 0o644, durable=False, sole_writer=True)
 
-    def write_outcome(self, record: JobRecord) -> None:
-        """Overwrite the last line of a record with its outcome. A record that was deleted is written anew."""
+    def update(self, record: JobRecord) -> None:
+        """Overwrite the last line of a record with its start and its outcome. A deleted record is written anew."""
         try:
             descriptor = open_regular(self.path(record.id, "json"), os.O_WRONLY, os.geteuid())
         except FileNotFoundError:
             self.write(record)
             return
         try:
-            line = _encode_outcome(record.outcome)
+            line = encode_last_line(record)
             offset = max(os.fstat(descriptor).st_size - len(line), 0)
             os.pwrite(descriptor, line, offset)
         finally:
@@ -127,8 +81,8 @@ class JobFiles:
         else:
             users = [uid] if self._layout.has_home(uid) else []
         for user in users:
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-                return self._read_record(job_id, user)
+            with contextlib.suppress(OSError, *DAMAGE_ERRORS):
+                return decode_record(read_regular(self.path(job_id, "json", user), user) or b"", job_id, user)
         return None
 
     def last_finished(self, count: int) -> list[JobRecord]:
@@ -197,20 +151,6 @@ class JobFiles:
             if not is_alive(job_id):
                 self.remove(job_id)
 
-    def _read_record(self, job_id: str, uid: int) -> JobRecord:
-        data = read_regular(self.path(job_id, "json", uid), uid) or b""
-        first_line, _, second_line = data.partition(b"\n")
-        head = json.loads(first_line)
-        return JobRecord(
-            id=job_id,
-            name=str(head["name"]),
-            command=str(head["command"]),
-            user=uid,
-            submitted=_in_range(head["submitted"]),
-            supervisor=Process.parse(head["supervisor"]),
-            outcome=_read_outcome(second_line),
-        )
-
     def _job_ids(self, uid: int) -> Iterator[str]:
         names = (name for name in list_folder(self._folder_of(uid)) if name.endswith(".json"))
         return filter(JOB_ID.fullmatch, (name.removesuffix(".json") for name in names))
@@ -228,29 +168,6 @@ class JobFiles:
 def _cancel_token(record: JobRecord) -> bytes:
     """Return the content of a cancel request. It keeps a stale one from ending a later job with the same id."""
     return repr(record.submitted).encode()
-
-
-def _encode_outcome(outcome: Outcome | None) -> bytes:
-    text = json.dumps(outcome._asdict()) if outcome else ""
-    return text.ljust(_OUTCOME_BYTES).encode() + b"\n"
-
-
-def _read_outcome(line: bytes) -> Outcome | None:
-    try:
-        data = json.loads(line)
-    except ValueError:
-        return None  # blank, or being written
-    start = None if data["start"] is None else _in_range(data["start"])
-    state = str(data["state"])
-    status = exit_status_of(state, int(_in_range(data["exit_status"])))  # an older release stored the command's own
-    return Outcome(state, status, start, _in_range(data["end"]))
-
-
-def _in_range(value: float) -> float:
-    """Return a stored time or exit status, or raise ValueError if it is negative or too large to format."""
-    if not 0 <= value < 1e12:
-        raise ValueError(value)
-    return value
 
 
 def _acl_that_lets_read(uid: int) -> bytes:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rverify.base.errors import InputError
 from rverify.local.liveness.sockets import JobSocket
 from rverify.local.store.directory import StateDirectory
-from rverify.local.store.job_files import JobRecord, Outcome
+from rverify.local.store.job_record import JobRecord, Outcome
 from rverify.local.system.processes import Process
 
 _SECONDS_BETWEEN_TOUCHES = 3600
@@ -100,6 +100,12 @@ class JobRegistration:
                 with contextlib.suppress(OSError):
                     os.utime(target)
 
+    def write_start(self, start: float | None, gpus: tuple[int, ...] = ()) -> None:
+        """Store when the job started, and on which GPUs. None says that it waits again. Errors are ignored."""
+        self.record = self.record._replace(start=start, gpus=gpus)
+        with contextlib.suppress(OSError, InputError):
+            self._directory.job_files.update(self.record)
+
     def write_outcome(self, outcome: Outcome) -> None:
         """Store how the job ended, and write back its log if that was deleted. Errors in writing are ignored."""
         self.record = self.record._replace(outcome=outcome)
@@ -107,7 +113,7 @@ class JobRegistration:
             if self.log is not None and os.fstat(self.log).st_nlink == 0:
                 self._restore_log(self.log)
         with contextlib.suppress(OSError, InputError):
-            self._directory.job_files.write_outcome(self.record)
+            self._directory.job_files.update(self.record)
 
     def close_socket(self) -> None:
         """Close the socket, and keep the pipe open."""
