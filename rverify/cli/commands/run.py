@@ -12,6 +12,7 @@ import click
 
 from rverify.base.text import printable
 from rverify.base.units import parse_duration
+from rverify.cli.options.batch import batch_options
 from rverify.cli.options.common import IDS, MEMORY, PATH, Parsed
 from rverify.cli.options.policy import policy_options
 from rverify.cli.options.state_dir import state_dir_option
@@ -34,7 +35,8 @@ _HELP_SECTIONS = {
     ),
     "Which GPUs and NICs it may get": "--gpus --gpu-model --resource --gpu-preference --mode --max-hca-per-gpu --pin",
     "Limits on the GPUs": "--max-sessions --policy",
-    "Its place in the queue": "--priority --type --duration --preemptible-after --no-wait",
+    "Its place in the queue": "--priority --type --duration --preemptible-after --after --no-wait",
+    "When it ends": "--time-limit --grace --retries --requeue",
     "How it is run": "--name --detach --each",
     "Other options": "--state-dir --topology --help",
 }
@@ -92,6 +94,7 @@ class _CommandWithSections(click.Command):
 @click.option("--duration", type=_TIME, help="Expected run time, such as 2h, for backfill. It is not enforced.")
 @click.option("--preemptible-after", type=_TIME, help="Let a job of higher priority end this one after this long.")
 @click.option("--no-wait", is_flag=True, help="Exit 75 if the job cannot start now.")
+@batch_options
 @click.option("--name", help="The job's name in `status`. Default: the command.")
 @click.option("--detach", is_flag=True, help="Queue the job, print its id and return. See `wait`, `logs` and `cancel`.")
 @click.option("--each", type=PATH, metavar="FILE", help="Run each line as a job, with /bin/sh. Exit 1 if any fails.")
