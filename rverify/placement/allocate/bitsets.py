@@ -32,6 +32,9 @@ else:
         return bin(mask).count("1")
 
 
+FEW_NODES = 64  # a mask of up to this many is cheap to visit node by node
+
+
 def first_bit(mask: Mask) -> int:
     """Return the lowest member, or -1 if the set is empty.
 

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
-from rverify.placement.allocate.bitsets import NodeMask, bit_count, bits, first_bit
+from rverify.placement.allocate.bitsets import FEW_NODES, NodeMask, bit_count, bits, first_bit
 from rverify.placement.allocate.dense.packer import Packer
 from rverify.placement.allocate.groups import GroupTree, NodesByCapacity, total_capacity
 from rverify.placement.allocate.index.catalogue import Catalogue
@@ -40,7 +40,6 @@ from rverify.topology.model import Topology
 
 _CACHED_CHANGES = 8192
 _CACHED_CONSTRAINTS = 4096
-_FEW_NODES = 64  # up to this many are cheap to visit one by one
 
 
 class Veto(Protocol):
@@ -275,7 +274,7 @@ class Pool:
             slots = min(max(free), missing)
             need = request.need.times(slots)
             untried = sum([free.pop(capacity) for capacity in list(free) if capacity >= slots])
-            if veto and slots > 1 and bit_count(untried) <= _FEW_NODES:
+            if veto and slots > 1 and bit_count(untried) <= FEW_NODES:
                 # Asking first saves choosing cores and GPUs that would be refused.
                 for rank in bits(untried):
                     allowed = veto.allowed_slots(rank, slots)

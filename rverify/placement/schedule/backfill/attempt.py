@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from rverify.placement.allocate.bitsets import NodeMask, bit_count
+from rverify.placement.allocate.bitsets import FEW_NODES, NodeMask, bit_count
 from rverify.placement.allocate.groups import NodesByCapacity, total_capacity
 from rverify.placement.allocate.node.fit import Fit, best_fit
 from rverify.placement.allocate.node.slots import max_slots
@@ -19,7 +19,6 @@ from rverify.placement.schedule.backfill.room import room_beside
 from rverify.placement.schedule.queue.order import QueueKey
 from rverify.rspec.idset import IdSet
 
-_FEW_NODES = 64  # up to this many are cheap to visit one by one
 
 _DomainAndReservation = tuple[BackfillDomain, Reservation]
 
@@ -113,7 +112,7 @@ class PlacementAttempt:
     def _has_enough_room_beside_reservations(self, free: NodesByCapacity, context: BackfillContext) -> bool:
         """Return False if the reservations leave the job too little of this room, and then lower `capacity`."""
         nodes = sum(free.values())
-        if bit_count(nodes) > _FEW_NODES:
+        if bit_count(nodes) > FEW_NODES:
             nodes &= ~self.closed_nodes(nodes)
         # Count each node under the first reservation that holds it. That leaves the nodes that none holds.
         held_by: dict[_DomainAndReservation, NodeMask] = {}
@@ -159,7 +158,7 @@ class PlacementAttempt:
         """
         need = self.request.need
         closed_by: dict[_DomainAndReservation, NodeMask] = {}
-        if bit_count(nodes) > _FEW_NODES:
+        if bit_count(nodes) > FEW_NODES:
             for domain, reservation in self._wide_reservations(nodes):
                 closed_by[domain, reservation] = reservation.nodes_closed_to(need) & nodes
             return closed_by

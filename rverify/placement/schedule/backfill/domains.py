@@ -27,7 +27,7 @@ from rverify.placement.schedule.queue.job_classes import ClassMask, JobClass
 from rverify.placement.schedule.queue.order import QueueKey, QueueOrder
 from rverify.rspec.idset import IdSet
 
-_FEW_NODES = 64  # a domain of up to this many is *narrow*, and is listed under each of them; a larger one is *wide*
+_MAX_NARROW_NODES = 64  # a *narrow* domain is listed under each of its nodes; a larger one is *wide*
 _BEHIND_ALL = QueueKey(1 << 8, 0, 0, 0, 0)
 
 
@@ -37,7 +37,7 @@ class BackfillDomain:
     def __init__(self, nodes: NodeMask, gpus: ClusterGpuMask) -> None:
         self.nodes = nodes
         self.gpus = gpus  # `ANY` if its jobs are not restricted to some of the GPUs of those nodes
-        self.ranks = list(IdSet.from_mask(nodes)) if bit_count(nodes) <= _FEW_NODES else None  # None if it is wide
+        self.ranks = list(IdSet.from_mask(nodes)) if bit_count(nodes) <= _MAX_NARROW_NODES else None  # None if wide
         self.classes: ClassMask = 0
         self.leader: JobClass | None = None  # None if none of the classes may have a reservation
         self.key = _BEHIND_ALL  # that of the leader's first job

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
-from rverify.placement.allocate.bitsets import NodeMask, bit_count, lowest_bits
+from rverify.placement.allocate.bitsets import FEW_NODES, NodeMask, bit_count, lowest_bits
 from rverify.placement.allocate.index.node_index import NodeIndex
 from rverify.placement.allocate.node.constraints import Obstacle, admit
 from rverify.placement.allocate.node.cores import cores_near
@@ -26,7 +26,6 @@ from rverify.placement.schedule.ends import ExpectedEnds, nodes_held
 from rverify.rspec.idset import IdSet
 
 _AFTER_ANY_SEQUENCE = 1 << 64
-_FEW_NODES = 64  # up to this many are cheap to visit one by one
 _MAX_CACHED_STATES = 1024
 
 _BackfillKey = tuple[NodeState, NodeState, int]  # a node's current state, its future state, and the slots reserved
@@ -78,7 +77,7 @@ class Reservation:
 
         # On a small part of the cluster, keep a separate list of job ends, to save stepping over those on other nodes.
         node_count = bit_count(nodes)
-        self._has_own_list = node_count <= _FEW_NODES and 4 * node_count < len(pool.node_table.nodes)
+        self._has_own_list = node_count <= FEW_NODES and 4 * node_count < len(pool.node_table.nodes)
         self._by_end = allocations.by_end_on(nodes) if self._has_own_list else allocations.by_end
         self.ends = ExpectedEnds(self._by_end, priority)
 
@@ -114,7 +113,7 @@ class Reservation:
     @property
     def is_wide(self) -> bool:
         """True if the reserved job will have room on too many nodes to visit them one by one."""
-        return bit_count(self._at_first_room.nodes_with_room) > _FEW_NODES
+        return bit_count(self._at_first_room.nodes_with_room) > FEW_NODES
 
     @property
     def slack(self) -> int:
