@@ -23,6 +23,8 @@ CoreMask = int  # a set of one node's cores: bit n is the core with id n
 GpuMask = int  # a set of one node's GPUs: bit n is `Layout.gpus[n]`, whose id need not be n
 ClusterGpuMask = int  # a set of GPUs on any nodes, with the bits laid out by `index.columns.GpuGrid`
 
+FEW_NODES = 64  # a mask of up to this many is cheap to visit node by node
+
 if sys.version_info >= (3, 10):
     bit_count = int.bit_count
 else:
@@ -30,9 +32,6 @@ else:
     def bit_count(mask: Mask) -> int:
         """Return the number of members."""
         return bin(mask).count("1")
-
-
-FEW_NODES = 64  # a mask of up to this many is cheap to visit node by node
 
 
 def first_bit(mask: Mask) -> int:
