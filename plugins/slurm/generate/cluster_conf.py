@@ -25,6 +25,7 @@ from rverify.plugins.slurm.generate.site.site_conf import SiteConf
 from rverify.plugins.slurm.generate.site.site_gpus import require_complete_dump, require_shares_fit, site_gpus
 from rverify.plugins.slurm.generate.site.steps import CONSTRAIN_DEVICES, AdminSteps, admin_steps
 from rverify.plugins.slurm.slurmd.cpu_layout import Sockets
+from rverify.plugins.slurm.slurmd.line_order import LineOrder, safe_order
 from rverify.plugins.slurm.slurmd.offer import NodeOffer, nic_rules
 from rverify.topology.model import Topology
 
@@ -43,6 +44,7 @@ class Options(NamedTuple):
     numa_as_socket: bool = False
     sets_real_memory: bool = True  # whether the NodeName lines get RealMemory=
     files_of: Callable[[Topology], DeviceFiles] | None = None  # gives device files that override a topology's
+    order: LineOrder | None = None  # by default, what the site's files make safe
 
 
 class SiteChanges(NamedTuple):
@@ -168,10 +170,8 @@ class ClusterConf:
         site = self._site
         require_complete_dump(site, host, topology)
         # Make the offer twice: the site's types are looked up for the GPUs on offer, and they then change its order.
-        offer = NodeOffer(topology, self._policy, host)
-        from_site = site_gpus(site, offer)
-        if from_site.types:
-            offer = NodeOffer(topology, self._policy, host, from_site.types)
+        from_site = site_gpus(site, NodeOffer(topology, self._policy, host))
+        offer = NodeOffer(topology, self._policy, host, from_site.types, self._options.order or safe_order(site))
         given_files = self._options.files_of(topology) if self._options.files_of else {}
         counts_all_cores = site.has("slurmdparameters", "allow_ecores")
         sockets = Sockets(offer.topology, self._socket_unit(host), all_cores=counts_all_cores)

@@ -11,9 +11,9 @@ from rverify.base.errors import InputError
 from rverify.plugins.slurm.conf.gres_lines import VENDOR_FLAGS
 from rverify.plugins.slurm.conf.node_lines import GresEntry
 from rverify.plugins.slurm.generate.node_warnings import node_warnings
-from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout, Sockets
+from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout, Sockets, core_ids_to_indexes
 from rverify.plugins.slurm.slurmd.divided_cards import group_by_device_file
-from rverify.plugins.slurm.slurmd.identity import ID_COMMENT
+from rverify.plugins.slurm.slurmd.identity import ID_COMMENT, NEAR_COMMENT
 from rverify.plugins.slurm.slurmd.offer import NodeOffer, OfferedGpu
 from rverify.rspec.idset import IdSet
 from rverify.topology import mig
@@ -69,10 +69,12 @@ def generate_node(offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles) 
     files: dict[int, Sequence[str]] = {}
     shards: dict[int, int] = {}
     lines = []
+    cores = _cores_by_id(offer, sockets)
     for offered in offer.gpus:
         gpu = offered.gpu
         files[gpu.id] = known_files.get(gpu.id) or gpu.device_files or _guess_files(gpu, offer.topology)
-        lines.append(_gpu_line(offered, offer.gpus, files[gpu.id], sockets.cores_near(gpu)))
+        line = _gpu_line(offered, offer, files[gpu.id], cores[gpu.id])
+        lines.append(f"{line}  # {_comment(offered, cores[gpu.id], sockets)}")
         if count := offer.shards(offered):
             shards[gpu.id] = count
     lines += _shard_lines(shards, files)
@@ -88,12 +90,31 @@ def generate_node(offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles) 
         gres=tuple(gres),
         weight=offer.weight,
         policy_sets_shards=any(offered.settings.max_sessions is not None for offered in offer.gpus),
-        needs_cons_tres=bool(shards) or _fails_under_select_linear(offer, sockets),
+        needs_cons_tres=bool(shards) or _fails_under_select_linear(offer, sockets, cores),
         warnings=tuple(node_warnings(offer, sockets)),
     )
 
 
-def _gpu_line(offered: OfferedGpu, all_gpus: Sequence[OfferedGpu], files: Sequence[str], cores: IdSet) -> str:
+def _cores_by_id(offer: NodeOffer, sockets: Sockets) -> dict[int, IdSet]:
+    """Return each GPU's Cores=, which is empty for a line that has none."""
+    cores = {offered.gpu.id: sockets.cores_near(offered.gpu) for offered in offer.gpus}
+    if offer.is_strictly_ordered and len(set(cores.values())) > 1:
+        # Slurm chooses a job's cores first, and then takes a GPU of their socket before any earlier line.
+        return dict.fromkeys(cores, IdSet())
+    return cores
+
+
+def _comment(offered: OfferedGpu, cores: IdSet, sockets: Sockets) -> str:
+    """Return the comment by which rverify knows a line's GPU, and its local cores, where it has no dump."""
+    comment = f"{ID_COMMENT} {offered.ids}"
+    local_cores = core_ids_to_indexes(offered.gpu.cores, sockets.cores)
+    if local_cores and local_cores != cores:
+        comment += f" {NEAR_COMMENT} {local_cores}"
+    return comment
+
+
+def _gpu_line(offered: OfferedGpu, offer: NodeOffer, files: Sequence[str], cores: IdSet) -> str:
+    all_gpus = offer.gpus
     for file in files:
         if not _SAFE_PATH.fullmatch(file):
             raise InputError(f"gres.conf cannot hold the device file {file!r} of {offered.gpu.describe()}")
@@ -101,7 +122,8 @@ def _gpu_line(offered: OfferedGpu, all_gpus: Sequence[OfferedGpu], files: Sequen
     pairs = ["Name=gpu", f"Type={offered.type}", f"{file_key}={','.join(files)}"]
     if cores:
         pairs.append(f"Cores={cores}")
-    if any(_link(gpu, other) == 1 for gpu in all_gpus for other in all_gpus):
+    has_links = any(_link(gpu, other) == 1 for gpu in all_gpus for other in all_gpus)
+    if has_links and not offer.is_strictly_ordered:  # by Links=, Slurm would choose all but a job's first GPU
         links = [str(_link(offered, other)) for other in all_gpus]
         pairs.append(f"Links={','.join(links)}")
     # Without Flags=, Slurm sets every vendor's mask, and AMD's then stack. It also wants the same flags on every line.
@@ -109,7 +131,7 @@ def _gpu_line(offered: OfferedGpu, all_gpus: Sequence[OfferedGpu], files: Sequen
     flags = sorted(VENDOR_FLAGS[vendor] for vendor in vendors if vendor in VENDOR_FLAGS)
     if flags:
         pairs.append(f"Flags={','.join(flags)}")
-    return f"{' '.join(pairs)}  # {ID_COMMENT} {offered.ids}"
+    return " ".join(pairs)
 
 
 def _link(offered: OfferedGpu, other: OfferedGpu) -> int:
@@ -126,7 +148,7 @@ def _shard_lines(shards: Mapping[int, int], files: DeviceFiles) -> list[str]:
     return [f"Name=shard File={files[id_][0]} Count={count}" for id_, count in shards.items()]
 
 
-def _fails_under_select_linear(offer: NodeOffer, sockets: Sockets) -> bool:
+def _fails_under_select_linear(offer: NodeOffer, sockets: Sockets, cores_by_id: Mapping[int, IdSet]) -> bool:
     """Return whether there is a type whose GPUs, taken together, are local to only some of the cores.
 
     select/linear gives a job all cores, so no job could get a GPU of that type.
@@ -134,7 +156,7 @@ def _fails_under_select_linear(offer: NodeOffer, sockets: Sockets) -> bool:
     all_cores = IdSet(range(len(sockets.cores)))
     cores_by_type: dict[str, IdSet] = {}
     for offered in offer.gpus:
-        cores = sockets.cores_near(offered.gpu) or all_cores
+        cores = cores_by_id[offered.gpu.id] or all_cores
         cores_by_type[offered.type] = cores_by_type.get(offered.type, IdSet()) | cores
     return any(cores != all_cores for cores in cores_by_type.values())
 

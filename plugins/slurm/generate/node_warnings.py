@@ -69,16 +69,33 @@ def _numbering_warnings(offer: NodeOffer) -> Iterator[str]:
 
 
 def _order_warnings(offer: NodeOffer, sockets: Sockets) -> Iterator[str]:
-    priorities = [offered.priority for offered in offer.gpus]
     ids = [offered.gpu.id for offered in offer.gpus]
-    if len(set(priorities)) > 1:
-        yield "the GPU preference is the lines' order, which is safe only with ConstrainDevices=yes and no AutoDetect"
-        if len({sockets.cores_near(offered.gpu) for offered in offer.gpus}) > 1:
-            yield "the GPU preference holds only within a socket: Slurm puts a job's socket first"
-        if priorities != sorted(priorities, reverse=True):
-            yield "the GPU preference holds only within a type: Slurm keeps the GPUs of one type together"
-    elif ids != sorted(ids):
+    if offer.has_preference:
+        yield from _preference_warnings(offer, sockets)
+    elif ids != sorted(ids) and not offer.order.by_cores:
         yield "Slurm keeps the GPUs of one type together, an order that is safe only with ConstrainDevices=yes"
+
+
+def _preference_warnings(offer: NodeOffer, sockets: Sockets) -> Iterator[str]:
+    """Say where the order of preference does not hold, and what it costs where it does."""
+    ids = [offered.gpu.id for offered in offer.gpus]
+    if not (offer.order.by_priority or offer.follows_priorities):
+        cause = "under ConstrainDevices=no, Slurm's masks would name other GPUs than it booked"
+        fix = "Set ConstrainDevices=yes or run `rverify slurm install`, and then run gres-conf again"
+        yield f"the GPU preference is left out: {cause}. {fix}"
+        return
+    if ids != sorted(ids):
+        yield "the GPU preference is the lines' order, which is safe only with ConstrainDevices=yes and no AutoDetect"
+    if not offer.follows_priorities:
+        yield "the GPU preference holds only within a type: Slurm keeps the GPUs of one type together"
+    spans_sockets = len({sockets.cores_near(offered.gpu) for offered in offer.gpus}) > 1
+    if spans_sockets and offer.is_strictly_ordered:
+        cost = "That costs locality: a job's cores may be on another socket than its GPU"
+        yield f"mode priority leaves out Cores=, so that the GPU preference holds across sockets. {cost}"
+    elif spans_sockets:
+        yield "the GPU preference holds only within a socket; with --mode priority it goes before a job's socket"
+    if offer.is_strictly_ordered and any(offered.gpu.peers for offered in offer.gpus):
+        yield "mode priority leaves out Links=, so a job gets the preferred GPUs even if they are not linked"
 
 
 def _shard_warnings(offer: NodeOffer) -> Iterator[str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from rverify.base.text import natural_key
 from rverify.plugins.slurm.slurmd.devices import CONTROL_FILES
+from rverify.plugins.slurm.slurmd.local_cores import is_in_core_order, local_cores
 from rverify.plugins.slurm.slurmd.node_config import NodeConfig
 from rverify.rspec.idset import IdSet
 from rverify.topology.faults import ERROR, WARNING, Fault
@@ -62,8 +63,8 @@ def _reordered_gpus(config: NodeConfig) -> Iterator[Fault]:
             text += ", by the order of the types in Gres= and with NodeName= lines last"
         text += f". A mask counts in that order, so a job lands on a GPU that Slurm did not book. {_CONSTRAIN_ADVICE}."
         yield config.gpus[0].line.fault("gpu-order-unsafe", text, ERROR, ids)
-    if not follows_lines or len({gpu.type for gpu in config.gpus}) > 1:
-        return  # the order follows the types, and need not be a preference
+    if not follows_lines or len({gpu.type for gpu in config.gpus}) > 1 or is_in_core_order(local_cores(config)):
+        return  # the order follows the types or the cores, and need not be a preference
     if len({gpu.cores for gpu in config.gpus}) > 1:
         text = "the GPUs are on different sockets, and Slurm puts a job's socket before the order of the lines."
         yield Fault("gpu-order-ignored", WARNING, ids, text)

@@ -21,6 +21,7 @@ from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology
 
 ID_COMMENT = "rverify GPU"  # `gres-conf` ends each GPU's line with `# rverify GPU 2`
+NEAR_COMMENT = "near cores"  # and adds `near cores 16-23` where the line's Cores= does not say that
 _ID_COMMENT_PATTERN = re.compile(rf"{ID_COMMENT} ([0-9]{{1,4}}(?:[-,][0-9]{{1,4}})*)\b")
 
 # The values of `Match.basis`.

@@ -6,6 +6,8 @@ can open. So a GPU that gres.conf leaves out, such as a display card, or a secon
     the node has    A100 A100 A100 display A100
     Slurm counts       0    1    2       -    3
     CUDA counts        0    1    2       3    4
+
+Without a device cgroup, so do lines that are not in the driver's order.
 """
 
 from __future__ import annotations
@@ -26,7 +28,8 @@ def mask_to_renumber(config: NodeConfig) -> str | None:
     if topology is None or not config.gpus or config.has_missing_gpu:
         return None
     vendors = {topology.gpu(id_).vendor for id_ in config.offered if id_ in topology.gpu_ids}
-    if config.offered == topology.gpu_ids and len(vendors) == 1:
+    order_matters = config.ids != sorted(config.ids) and not config.conf.denies_other_gpus
+    if config.offered == topology.gpu_ids and len(vendors) == 1 and not order_matters:
         return None
     flags = config.registration.env_flags
     for rules in node_rules(topology).vendors:

@@ -12,10 +12,12 @@ from typing import NamedTuple
 from rverify.base.keys import last_wins
 from rverify.placement.model.policy import GpuSettings, NodeRule, NodeSettings, Policy, settings_of_gpu
 from rverify.plugins.slurm.slurmd.divided_cards import group_by_device_file, without_repeated_files
+from rverify.plugins.slurm.slurmd.line_order import LineOrder
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Gpu, Topology
 
 _MAX_TYPE_LENGTH = 60
+_PREFERENCE_ONLY = LineOrder()
 
 
 class OfferedGpu(NamedTuple):
@@ -54,22 +56,45 @@ class NicRules(NamedTuple):
 class NodeOffer:
     """The GPUs of one host that a policy lets Slurm hand out.
 
-    `gpus` are in order of preference, except that those of one type are adjacent, because Slurm keeps them together.
+    `gpus` are sorted as `order` allows, except that those of one type are adjacent, because Slurm keeps them together.
     `site_types` are the types that the site already uses, by GPU id. Only a `type_name` in the policy overrides them.
     """
 
     def __init__(
-        self, topology: Topology, policy: Policy, host: str, site_types: Mapping[int, str] | None = None
+        self,
+        topology: Topology,
+        policy: Policy,
+        host: str,
+        site_types: Mapping[int, str] | None = None,
+        order: LineOrder = _PREFERENCE_ONLY,
     ) -> None:
         self.topology = without_repeated_files(topology)
         self.policy = policy
         self.host = host
+        self.order = order
         rules = [rule for rule in policy.nodes if rule.applies_to(host)]
         self.settings = last_wins(NodeSettings, [rule.settings for rule in rules])
         self.resources = list(dict.fromkeys(name for rule in rules for name in rule.resources))
         gpus = _enabled_gpus(self.topology, rules, site_types or {})
-        self.gpus = _in_slurm_order(_with_profiles_in_types(gpus))
+        self.gpus = _in_slurm_order(_with_profiles_in_types(gpus), order)
         self.unused = self.topology.gpu_ids - IdSet.union(offered.ids for offered in gpus)
+
+    @property
+    def has_preference(self) -> bool:
+        """Return whether the policy prefers some of these GPUs to others."""
+        return len({offered.priority for offered in self.gpus}) > 1
+
+    @property
+    def follows_priorities(self) -> bool:
+        """Return whether no GPU comes after one of lower priority."""
+        priorities = [offered.priority for offered in self.gpus]
+        return priorities == sorted(priorities, reverse=True)
+
+    @property
+    def is_strictly_ordered(self) -> bool:
+        """Return whether Slurm is to take the GPUs in the order of the lines, whatever their sockets and links."""
+        is_in_the_lines = self.order.by_priority or self.follows_priorities
+        return self.policy.mode == "priority" and self.has_preference and is_in_the_lines
 
     @property
     def has_shards(self) -> bool:
@@ -151,8 +176,12 @@ def _with_profiles_in_types(gpus: Sequence[OfferedGpu]) -> list[OfferedGpu]:
     return result
 
 
-def _in_slurm_order(gpus: Sequence[OfferedGpu]) -> list[OfferedGpu]:
-    """Sort GPUs by priority, and then gather those of each type behind the first of that type."""
-    by_priority = sorted(gpus, key=lambda offered: (-offered.priority, offered.gpu.id))
-    types = list(dict.fromkeys(offered.type for offered in by_priority))
-    return sorted(by_priority, key=lambda offered: types.index(offered.type))
+def _in_slurm_order(gpus: Sequence[OfferedGpu], order: LineOrder) -> list[OfferedGpu]:
+    """Sort GPUs by priority, then by their first core, then by id. Gather those of each type behind its first."""
+    ordered = sorted(gpus, key=lambda offered: offered.gpu.id)
+    if order.by_cores and all(offered.gpu.cores for offered in gpus):
+        ordered.sort(key=lambda offered: offered.gpu.cores.first)
+    if order.by_priority:
+        ordered.sort(key=lambda offered: -offered.priority)
+    types = list(dict.fromkeys(offered.type for offered in ordered))
+    return sorted(ordered, key=lambda offered: types.index(offered.type))

@@ -10,9 +10,9 @@ from rverify.base.errors import InputError
 from rverify.base.files import read_bytes
 from rverify.base.limits import MAX_XML_BYTES
 from rverify.plugins.slurm.conf.lines import Line, encoding_problem, physical_lines, split_comment
-from rverify.plugins.slurm.slurmd.identity import ID_COMMENT
+from rverify.plugins.slurm.slurmd.identity import ID_COMMENT, NEAR_COMMENT
 
-_ID_COMMENT_PATTERN = re.compile(rf"# {ID_COMMENT} [0-9,-]+\s*")
+_ID_COMMENT_PATTERN = re.compile(rf"# {ID_COMMENT} [0-9,-]+( {NEAR_COMMENT} [0-9,-]+)?\s*")
 
 
 class ConfText:

@@ -1,0 +1,30 @@
+"""Decide what the order of a node's GPU lines may express, from the site's cgroups and hooks.
+
+Slurm gives jobs, and then their tasks, the GPUs in the order of the lines. Its masks count in that order too, while a
+runtime counts in the driver's. So another order than the driver's is safe only under a device cgroup, where a mask
+counts the job's own GPUs, or under rverify's TaskProlog, which writes the mask again.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rverify.plugins.slurm.conf.slurm_conf import FALSE_WORDS, SlurmConf
+
+
+class LineOrder(NamedTuple):
+    """The reasons for which lines may leave the driver's order."""
+
+    by_priority: bool = True  # the policy's order of preference
+    by_cores: bool = False  # among GPUs of equal priority, the order of the cores that they are next to
+
+
+def safe_order(conf: SlurmConf) -> LineOrder:
+    """Return the order that a site's files allow.
+
+    Nobody asks for the order of the cores, so it is used only where the device cgroup is already in force. A preference
+    is asked for, and `gres-conf` lists the cgroup among the edits that it needs. It is left out only at a site that has
+    turned the cgroup off and has no TaskProlog to make up for that.
+    """
+    refuses_cgroup = conf.cgroup_settings.get("constraindevices", "").lower() in FALSE_WORDS
+    return LineOrder(by_priority=not refuses_cgroup or conf.runs_our_task_prolog, by_cores=conf.denies_other_gpus)
