@@ -30,6 +30,7 @@ from rverify.plugins.slurm.generate.site.site_conf import SiteConf
 from rverify.plugins.slurm.hooks.install import hook_files
 from rverify.plugins.slurm.hooks.settings import HookSettings
 from rverify.plugins.slurm.lint.select_parameters import DEFAULT_RESOURCE
+from rverify.plugins.slurm.slurmd.line_order import LineOrder
 from rverify.topology.directory import TopologyDirectory
 from rverify.topology.model import Topology
 from rverify.topology.reader import load_topology
@@ -205,7 +206,8 @@ class SlurmCluster(Sandbox):
 
     def _write_config(self) -> None:
         """Write slurm.conf, gres.conf, cgroup.conf, the hooks and munge's key."""
-        options = Options(self.version, files_of=self._device_files)
+        order = LineOrder(by_priority=self._constrain_devices or self._hooks, by_cores=self._constrain_devices)
+        options = Options(self.version, files_of=self._device_files, order=order)
         generated = ClusterConf(self._topologies, self._policy, SiteConf(), options)
         lines = [
             *self._setting_lines(generated),
