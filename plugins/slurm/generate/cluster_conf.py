@@ -219,7 +219,8 @@ class ClusterConf:
         site_types = {entry.name_and_type for entry in site_gres if entry.name == "gpu"}
         chosen_gres = tuple(entry.name_and_type for entry in node.gres if entry.name_and_type not in site_types)
         nics = nic_rules(self._policy, host)
-        return HostLine(line.pairs, line.comment, HostRecord(line.chosen, chosen_gres, nics.nics, nics.max_hca_per_gpu))
+        record = HostRecord(line.chosen, chosen_gres, nics.nics, nics.max_hca_per_gpu, node.gpu_memory)
+        return HostLine(line.pairs, line.comment, record)
 
     def _advised_real_memory(self) -> dict[str, int]:
         """Return each host's RealMemory. Hosts that differ only a little in memory all get the smallest one's."""

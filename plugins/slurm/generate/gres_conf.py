@@ -11,6 +11,7 @@ from rverify.base.errors import InputError
 from rverify.plugins.slurm.conf.gres_lines import VENDOR_FLAGS
 from rverify.plugins.slurm.conf.node_lines import GresEntry
 from rverify.plugins.slurm.generate.node_warnings import node_warnings
+from rverify.plugins.slurm.generate.site.records import GpuMemory
 from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout, Sockets, core_ids_to_indexes
 from rverify.plugins.slurm.slurmd.divided_cards import group_by_device_file
 from rverify.plugins.slurm.slurmd.identity import ID_COMMENT, NEAR_COMMENT
@@ -35,6 +36,7 @@ class GeneratedNode(NamedTuple):
     weight: int | None
     policy_sets_shards: bool  # whether the policy gives any GPU a max_sessions, even one of 1
     needs_cons_tres: bool
+    gpu_memory: tuple[GpuMemory, ...] | None
     warnings: tuple[str, ...]
 
     @property
@@ -91,7 +93,19 @@ def generate_node(offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles) 
         weight=offer.weight,
         policy_sets_shards=any(offered.settings.max_sessions is not None for offered in offer.gpus),
         needs_cons_tres=bool(shards) or _fails_under_select_linear(offer, sockets, cores),
+        gpu_memory=_gpu_memory(offer),
         warnings=tuple(node_warnings(offer, sockets)),
+    )
+
+
+def _gpu_memory(offer: NodeOffer) -> tuple[GpuMemory, ...] | None:
+    """Return what the shards of each GPU stand for, or None if the policy gives no GPU a session_memory."""
+    if not any(offered.settings.session_memory for offered in offer.gpus):
+        return None
+    return tuple(
+        GpuMemory(offered.gpu.id, offered.settings.memory or offered.gpu.memory, offered.settings.session_memory)
+        for offered in offer.gpus
+        if offer.shards(offered)
     )
 
 

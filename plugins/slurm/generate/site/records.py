@@ -2,7 +2,8 @@
 
     #rverify: {"version": 1, "hosts": "gpu[1-2]", "chosen": {"realmemory": "128450"}, "gres": ["gpu:a100"]}
 
-A later run may change a value that rverify chose, and keeps all others. The hooks read the policy's NICs from here.
+A later run may change a value that rverify chose, and keeps all others. `install` reads the policy's NICs and the
+memory of a shard from here.
 """
 
 from __future__ import annotations
@@ -22,13 +23,22 @@ RECORD_MARK = "#rverify: "
 _VERSION = 1
 
 
+class GpuMemory(NamedTuple):
+    """The memory of a GPU that has shards, and that of one shard. Each is in bytes, or None if it is not known."""
+
+    id: int
+    memory: int | None
+    session_memory: int | None
+
+
 class HostRecord(NamedTuple):
-    """The values that rverify chose for one host, and the policy's NIC settings. The field names are stored keys."""
+    """What rverify chose for one host, and what `install` needs of the policy. Field names are stored keys."""
 
     chosen: Mapping[str, str]  # values of the NodeName line, by key in lower case
     gres: tuple[str, ...]  # entries of its Gres=, without their counts
     nics: tuple[str, ...] | None = None
     max_hca_per_gpu: str | int | None = None
+    gpu_memory: tuple[GpuMemory, ...] | None = None  # only for a host that has a session_memory
 
     def to_json(self) -> dict[str, object]:
         """Return the fields as they are stored, without those that are None."""
@@ -66,7 +76,15 @@ def record_lines(records: Mapping[str, HostRecord]) -> Iterator[str]:
 
 def _from_json(stored: Mapping[str, Any]) -> HostRecord:
     nics = _names(stored["nics"]) if "nics" in stored else None
-    return HostRecord(dict(stored["chosen"]), _names(stored["gres"]), nics, stored.get("max_hca_per_gpu"))
+    gpu_memory = tuple(map(_gpu_memory, stored["gpu_memory"])) if "gpu_memory" in stored else None
+    return HostRecord(dict(stored["chosen"]), _names(stored["gres"]), nics, stored.get("max_hca_per_gpu"), gpu_memory)
+
+
+def _gpu_memory(stored: Any) -> GpuMemory:
+    gpu = GpuMemory(*stored)
+    if gpu.id is None or not all(number is None or (type(number) is int and number >= 0) for number in gpu):
+        raise TypeError("expected an id and two sizes")
+    return gpu
 
 
 def _names(value: object) -> tuple[str, ...]:
