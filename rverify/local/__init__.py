@@ -7,7 +7,8 @@ The modules here are what the commands call:
 
     run, runner, command_list   `rverify run`
     lease                       `rverify.lease`
-    jobs                        `wait`, `logs` and `cancel`
+    jobs                        `wait` and `logs`
+    cancel                      `cancel`
     init                        `rverify init`
     service                     `status`, `why`, `drain` and the other commands of an operator
     job_chain                   the jobs around a process, for `check`

@@ -21,7 +21,7 @@ from rverify.base.forks import fork, no_forks
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.own_jobs import OwnJob
 from rverify.local.ledger.submission import MAX_NAME_LENGTH, CommandLine, NotPlacedError
-from rverify.local.store.job_files import EXIT_CANCELLED, Outcome
+from rverify.local.store.job_record import EXIT_CANCELLED, Outcome
 from rverify.local.system.marks import JOB_VARIABLE, ORIGIN_VARIABLE, job_processes
 from rverify.local.system.signalling import GRACE_SECONDS, signal_together
 from rverify.placement.model.request import Reason

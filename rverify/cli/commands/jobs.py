@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from pathlib import Path
 import click
 
 from rverify.cli.options.state_dir import state_dir_option
+from rverify.local.cancel import cancel_jobs
 from rverify.local.client.lookup import enclosing_state_dir
 from rverify.local.jobs import JobHandle, OutcomeLostError
 from rverify.local.store.directory import StateDirectory
@@ -76,14 +76,8 @@ def cancel_command(jobs: tuple[str, ...], state_dir: str | None) -> None:
     Example:
       rverify cancel 12 13
     """
-    handles = _find_jobs(dict.fromkeys(jobs), state_dir)
-    for job in handles:
-        job.require_permission("cancel it")
-    with contextlib.ExitStack() as stack:
-        # Waiting jobs go first, so that none of them starts on a GPU that a cancelled job frees.
-        for job in sorted(handles, key=lambda job: job.has_started):
-            if not stack.enter_context(job.cancelling()):
-                click.echo(f"rverify: job {job.id} has already ended", err=True)
+    for job in cancel_jobs(_find_jobs(dict.fromkeys(jobs), state_dir)):
+        click.echo(f"rverify: job {job.id} has already ended", err=True)
 
 
 def _find_jobs(jobs: Iterable[str], state_dir: str | None) -> list[JobHandle]:

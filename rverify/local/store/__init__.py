@@ -4,7 +4,8 @@
     node.json        the topology                              stored_node
     ledger.json      the running and waiting jobs              stored_ledger, stored_jobs
     events.N.jsonl   the decisions that were made              event_log
-    jobs/, cancel/   each job's record and log                 job_files
+    jobs/            each job's record and log                 job_files
+    cancel/          the requests to end a job                 cancel_requests
     history.sqlite   the jobs that have ended                  history
 
 `layout` says where these lie in a group's directory, and `migrations` opens what an older release stored.

@@ -3,7 +3,6 @@
 jobs/ID.json     its record: what was asked for, its start and its outcome. See `job_record`
 jobs/ID.log      the output of a detached job
 jobs/ID.within/  the state directory of the runs within the job
-cancel/ID        this user asks for that job to end
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from rverify.base.atomic import create_file, discard_file, replace_file
+from rverify.base.atomic import discard_file, replace_file
 from rverify.base.files import open_regular, read_regular
 from rverify.local.liveness.job_ids import JOB_ID, job_number
 from rverify.local.store.job_record import DAMAGE_ERRORS, JobRecord, decode_record, encode_last_line, encode_record
@@ -36,7 +35,7 @@ class _RecordFile(NamedTuple):
 
 
 class JobFiles:
-    """The records, logs and cancel requests of one state directory. A `uid` that is left out is the caller's."""
+    """The records and logs of one state directory. A `uid` that is left out is the caller's."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -110,23 +109,6 @@ class JobFiles:
                 os.setxattr(descriptor, "system.posix_acl_access", _acl_that_lets_read(self._layout.owner))
         return descriptor
 
-    @contextlib.contextmanager
-    def cancel_request(self, record: JobRecord) -> Iterator[None]:
-        """Ask a job to end. The request is withdrawn after the block, and stays if the block fails."""
-        path = self._layout.make_own_folder("cancel") / record.id
-        discard_file(path)
-        create_file(path, _cancel_token(record), 0o644)
-        yield
-        discard_file(path)
-
-    def is_cancelled(self, record: JobRecord) -> bool:
-        """Return whether the job's user, the admin or root has asked it to end."""
-        for uid in filter(self._layout.has_home, {record.user, self._layout.owner, 0}):
-            with contextlib.suppress(OSError):
-                if read_regular(self._layout.home(uid) / "cancel" / record.id, uid) == _cancel_token(record):
-                    return True
-        return False
-
     def remove(self, job_id: str) -> None:
         """Delete all the files of one of the caller's jobs."""
         discard_file(self.path(job_id, "json"))
@@ -163,11 +145,6 @@ class JobFiles:
                     modified = os.lstat(self.path(job_id, "json", uid)).st_mtime
                     files.append(_RecordFile(modified, job_id, uid))
         return sorted(files, reverse=True)
-
-
-def _cancel_token(record: JobRecord) -> bytes:
-    """Return the content of a cancel request. It keeps a stale one from ending a later job with the same id."""
-    return repr(record.submitted).encode()
 
 
 def _acl_that_lets_read(uid: int) -> bytes:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from rverify.base.errors import InputError
 from rverify.local.liveness.sockets import JobSocket
+from rverify.local.store.cancel_requests import is_cancel_requested
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import JobRecord, Outcome
 from rverify.local.system.processes import Process
@@ -49,7 +50,7 @@ class JobRegistration:
     @property
     def is_cancelled(self) -> bool:
         """Return whether the job's user, the admin or root has cancelled the job."""
-        return self._directory.job_files.is_cancelled(self.record)
+        return is_cancel_requested(self._directory.layout, self.record)
 
     @property
     def has_lost_files(self) -> bool:
