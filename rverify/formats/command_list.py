@@ -15,6 +15,7 @@ import codecs
 import os
 import select
 import stat
+import time
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
@@ -23,6 +24,8 @@ from rverify.base.limits import MAX_FILE_BYTES
 
 _MAX_LINE_BYTES = (128 << 10) - 1  # the kernel's limit on one argument
 _BYTES_PER_READ = 1 << 16
+_SECONDS_FOR_A_SHORT_LIST = 0.05
+_MAX_SHORT_LIST = 10_000  # lines
 _UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -79,6 +82,10 @@ class ListReader:
             lines = self._lines_of(data)
         while not lines and not self.is_at_end:
             lines = self.read(timeout=None)
+        # A short list from `cat` or a loop is all there in a moment, and is then checked as a file is.
+        deadline = time.monotonic() + _SECONDS_FOR_A_SHORT_LIST
+        while not self.is_at_end and len(lines) < _MAX_SHORT_LIST and time.monotonic() < deadline:
+            lines += self.read(timeout=_SECONDS_FOR_A_SHORT_LIST)
         if self.error:
             raise self.error
         return lines
