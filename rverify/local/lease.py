@@ -55,7 +55,9 @@ class _ThisProcess:
         The parent can remove the job's pipe, but nobody can remove a socket.
         """
         while self.leases:
-            self.leases.pop().own.registration.close_socket()
+            registration = self.leases.pop().own.registration
+            registration.close_socket()
+            registration.pipe.stop_supervising()
 
     def environment(self) -> dict[str, str]:
         """Return os.environ with the last lease's variables undone, if the program has copied them into it.

@@ -54,6 +54,10 @@ class Liveness:
             return any(entry.is_genuine for entry in sockets)
         return any(map(self.is_trusted, sockets)) or self._has_marked_processes(job_id)
 
+    def is_supervised(self, job_id: str, supervisor: Process | None) -> bool:
+        """Return whether a job's `run`, or the process that has the lease, is alive."""
+        return self._pipes.is_supervised(job_id, supervisor)
+
     def has_pipe_or_processes(self, job_id: str, user: int) -> bool:
         """Return whether anything but its socket shows that this user's job is alive."""
         return self._pipes.is_held(job_id) or bool(self._marked_processes(job_id, user))

@@ -2,6 +2,9 @@
 
 Opening the pipe to write fails once no process holds it, and a byte written to it wakes its holder. The pipe's owner is
 the job's user. A command may close what it inherits, so its processes are also listed in leases/ID.pid.
+
+The job's *supervisor*, which is its `rverify run` or the process that has the lease, also keeps a read lock on the
+pipe, which the command does not inherit. That shows whether it is alive even to those who cannot see its pid.
 """
 
 from __future__ import annotations
@@ -20,8 +23,11 @@ from rverify.base.files import read_regular
 from rverify.local.liveness.job_ids import JOB_ID
 from rverify.local.system.files import list_folder, move_to_high_descriptor
 from rverify.local.system.processes import Process
+from rverify.local.system.range_locks import READ, is_locked, set_lock
 
 GROUP_PIPE_MODE = 0o620  # other members may wake the job, but cannot hold its pipe
+
+_SUPERVISOR_BYTE = 0
 
 # Opening a pipe fails with ENXIO if it has no reader, and with the others if it is gone or is no pipe.
 _NOT_HELD_ERRORS = (errno.ENXIO, errno.ENOENT, errno.ELOOP, errno.EISDIR, errno.EROFS)
@@ -33,6 +39,9 @@ class JobPipe:
     def __init__(self, path: str, mode: int) -> None:
         os.mkfifo(path, mode)
         self.descriptor = move_to_high_descriptor(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+        # Opened anew and not duplicated, since a duplicate would share its lock with the job's command.
+        self._locked: int | None = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        set_lock(self._locked, READ, _SUPERVISOR_BYTE)
         os.fchmod(self.descriptor, mode)
 
     @property
@@ -54,8 +63,15 @@ class JobPipe:
         fcntl.fcntl(self.descriptor, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
 
+    def stop_supervising(self) -> None:
+        """Close this process's copy of the lock. Call it in a fork that would not end the job if it were cancelled."""
+        if self._locked is not None:
+            os.close(self._locked)
+            self._locked = None
+
     def close(self) -> None:
         """Close the pipe. It stays held if another process has inherited it."""
+        self.stop_supervising()
         os.close(self.descriptor)
 
 
@@ -83,7 +99,20 @@ class JobPipes:
 
     def is_held(self, job_id: str) -> bool:
         """Return whether a process holds a job's pipe, or one of the processes that are listed beside it is alive."""
-        return self._write(job_id, b"") or any(process.is_alive for process in self.read_processes(job_id))
+        return self._write(job_id, b"") or any(process.may_be_alive for process in self.read_processes(job_id))
+
+    def is_supervised(self, job_id: str, supervisor: Process | None) -> bool:
+        """Return whether a job's supervisor is alive, in any PID namespace. `supervisor` is the one on record."""
+        if supervisor and supervisor.is_alive:  # it has no lock while its pipe is deleted, or if it is an older release
+            return True
+        try:
+            descriptor = self._open_for_writing(job_id)
+        except OSError:
+            return False
+        try:
+            return is_locked(descriptor, READ, _SUPERVISOR_BYTE)
+        finally:
+            os.close(descriptor)
 
     def is_any_held(self) -> bool:
         """Return whether `is_held` is true of any job."""
@@ -117,7 +146,7 @@ class JobPipes:
     def _write(self, job_id: str, data: bytes) -> bool:
         """Write to a job's pipe, and return whether any process holds it."""
         try:
-            descriptor = os.open(self._pipe_path(job_id), os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            descriptor = self._open_for_writing(job_id)
         except PermissionError:
             return True  # there is no way to tell, so assume that it is held
         except OSError as error:
@@ -135,6 +164,9 @@ class JobPipes:
         finally:
             os.close(descriptor)
         return True
+
+    def _open_for_writing(self, job_id: str) -> int:
+        return os.open(self._pipe_path(job_id), os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
 
     def _pipe_path(self, job_id: str) -> str:
         return f"{self._folder}/{job_id}"

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from rverify.local.system import processes
 from rverify.local.system.marks import marks_on
-from rverify.local.system.processes import Process
-from rverify.topology.drivers.processes import arguments
+from rverify.local.system.processes import Process, arguments
 
 
 class _Orphan(NamedTuple):

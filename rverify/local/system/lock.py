@@ -15,8 +15,8 @@ from typing import NamedTuple
 from rverify.base.errors import UnavailableError
 from rverify.base.text import shortened
 from rverify.local.system.files import open_folder
-from rverify.local.system.processes import is_stopped
-from rverify.topology.drivers.processes import arguments
+from rverify.local.system.pid_namespace import pid_of_listed
+from rverify.local.system.processes import arguments, is_stopped
 
 _LONGEST_PAUSE_SECONDS = 1
 _SECONDS_BETWEEN_HOLDER_CHECKS = 0.5
@@ -112,4 +112,4 @@ def _holder_of(descriptor: int) -> int | None:
     exact = f"{os.major(info.st_dev):02x}:{os.minor(info.st_dev):02x}:{info.st_ino}"
     # Stacked file systems give another device number here than `stat` does, so the inode alone may have to do.
     holder = holders.get(exact) or next(iter(holders.values()), None)
-    return holder or None  # a holder in another PID namespace is listed as 0
+    return pid_of_listed(holder) if holder else None  # a holder in another PID namespace is listed as 0

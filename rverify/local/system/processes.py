@@ -8,6 +8,9 @@ runs and ends needs none of that. Four things are asked of Linux directly:
 - Whether a zombie still has threads, and so can still use a GPU.
 - This process's own children, after every command. psutil would read all of /proc for that.
 - The adoption of orphans, which psutil does not offer.
+
+A process that cannot be seen has not always ended: it may be in another PID namespace, or another user's where /proc is
+mounted with hidepid. So `Process.is_alive` is the test before a signal, and `may_be_alive` the test before a release.
 """
 
 from __future__ import annotations
@@ -19,6 +22,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
+
+from rverify.local.system.pid_namespace import is_known_as, listed_pid, own_namespace, pid_of_listed, read_file
+from rverify.topology.drivers import processes as listed_processes
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_LISTINGS = 100
@@ -38,30 +44,54 @@ class Process(NamedTuple):
 
     pid: int
     started: int  # clock ticks after boot
-    boot: str
+    boot: str  # empty if /proc did not show it
+    namespace: int | None = None  # the PID namespace in which it has this pid. Earlier releases did not store it
 
     @classmethod
     def of(cls, pid: int) -> Process | None:
         """Return the process that has this pid now, or None if it has ended."""
         stat = _read_stat(pid)
-        return cls(pid, stat.started, boot_id()) if stat else None
+        return cls(pid, stat.started, boot_id(), own_namespace()) if stat else None
 
     @classmethod
     def parse(cls, text: object) -> Process | None:
         """Return the process that `str` wrote, or None if the text is anything else."""
         try:
-            pid, started, boot = str(text).split(" ")
-            return cls(int(pid), int(started), boot)
+            pid, started, place = str(text).split(" ")
+            boot, _, namespace = place.partition(":")
+            process = cls(int(pid), int(started), boot, int(namespace) if namespace else None)
         except ValueError:
             return None
+        return process if process.pid > 0 else None  # to kill(2), the others are groups of processes
 
     def __str__(self) -> str:
-        return f"{self.pid} {self.started} {self.boot}"
+        text = f"{self.pid} {self.started} {self.boot}"
+        return text if self.namespace is None else f"{text}:{self.namespace}"
 
     @property
     def is_alive(self) -> bool:
-        """Return whether this very process is still there. A zombie is not."""
-        return Process.of(self.pid) == self
+        """Return whether this very process can be seen under its pid. A zombie is not alive."""
+        if not self._is_of_this_boot or not self._is_of_this_namespace:
+            return False
+        stat = _read_stat(self.pid)
+        return stat is not None and stat.started == self.started
+
+    @property
+    def may_be_alive(self) -> bool:
+        """Return whether it is alive here or in a namespace below this one, or a hidden process has its pid."""
+        if self._is_of_this_boot and self._is_of_this_namespace and not read_proc_file(self.pid, "stat"):
+            return _is_in_use(self.pid)
+        return self.seen_from_here() is not None
+
+    def seen_from_here(self) -> Process | None:
+        """Return this process with the pid that it has in the caller's namespace, or None if it cannot be seen."""
+        if self._is_of_this_namespace:
+            return self if self.is_alive else None
+        if self._is_of_this_boot and self.namespace:
+            for process in map(Process.of, all_pids()):
+                if process and process.started == self.started and is_known_as(process.pid, self.pid, self.namespace):
+                    return process
+        return None
 
     @property
     def is_stopped(self) -> bool:
@@ -88,11 +118,19 @@ class Process(NamedTuple):
             return False
         return True
 
+    @property
+    def _is_of_this_boot(self) -> bool:
+        return self.boot == boot_id() or "" in (self.boot, boot_id())
+
+    @property
+    def _is_of_this_namespace(self) -> bool:
+        return self.namespace in (None, own_namespace())
+
 
 @cache
 def boot_id() -> str:
     """Return the kernel's random id of this boot."""
-    return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+    return read_file("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 def clock_tick() -> int:
@@ -110,27 +148,32 @@ def user_of(pid: int) -> int | None:
     """Return the real uid of a process, or None if it cannot be seen."""
     import psutil
 
+    listed = listed_pid(pid)
     try:
-        return psutil.Process(pid).uids().real
+        return None if listed is None else psutil.Process(listed).uids().real
     except (psutil.Error, ValueError, OverflowError):  # a stored pid can be any number
         return None
+
+
+def arguments(pid: int) -> list[str]:
+    """Return the command line of a process. It is empty if the process cannot be seen."""
+    listed = listed_pid(pid)
+    return [] if listed is None else list(listed_processes.arguments(listed))
 
 
 def all_pids() -> list[int]:
     """Return the pid of every process that this one can see."""
     import psutil
 
-    return psutil.pids()
+    return _pids_of_listed(psutil.pids())
 
 
 def own_children() -> set[int]:
     """Return the pids of this process's children, with those that it has adopted."""
-    listing = f"/proc/self/task/{os.getpid()}/children"
+    listing = f"/proc/self/task/{listed_pid(os.getpid())}/children"
     if os.path.exists(listing):  # a kernel can be built without it
-        return set(map(int, _read(listing).split()))
-    import psutil
-
-    return {child.pid for child in psutil.Process().children()}
+        return set(_pids_of_listed(map(int, read_file(listing).split())))
+    return {pid for pid, parent in _parents().items() if parent == os.getpid()}
 
 
 def list_until_stable(list_pids: Callable[[], Iterable[int]]) -> Iterator[int]:
@@ -169,7 +212,8 @@ def with_descendants(roots: Iterable[Process]) -> list[Process]:
 
 def read_proc_file(pid: int, name: str) -> bytes:
     """Return one of a process's files in /proc, or empty bytes if it cannot be read."""
-    return _read(f"/proc/{pid}/{name}")
+    listed = listed_pid(pid)
+    return b"" if listed is None else read_file(f"/proc/{listed}/{name}")
 
 
 def adopt_orphans() -> None:
@@ -184,10 +228,26 @@ def _parents() -> dict[int, int]:
     import psutil
 
     parent_of = {}
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):  # it has ended since
-            parent_of[pid] = psutil.Process(pid).ppid()
+    for listed in psutil.pids():
+        if pid := pid_of_listed(listed):
+            with contextlib.suppress(psutil.Error):  # it has ended since
+                parent_of[pid] = pid_of_listed(psutil.Process(listed).ppid()) or 0
     return parent_of
+
+
+def _pids_of_listed(listed: Iterable[int]) -> list[int]:
+    return [pid for pid in map(pid_of_listed, listed) if pid]
+
+
+def _is_in_use(pid: int) -> bool:
+    """Return whether any process has this pid. Signal 0 tells that even under hidepid, and is not delivered."""
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (ProcessLookupError, OverflowError):
+        return False
+    return True
 
 
 def _read_stat(pid: int) -> _Stat | None:
@@ -199,11 +259,3 @@ def _read_stat(pid: int) -> _Stat | None:
     if state in (b"Z", b"X") and int(fields[_THREADS_FIELD]) <= 1:  # other threads can outlive the first
         return None
     return _Stat(state, int(fields[_START_FIELD]))
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
