@@ -1,7 +1,12 @@
 """Define the options of `run` that say when a job may start, how long it may run, and whether it is run again."""
 
+import signal
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
+
+DEFAULT_GRACE = 10
+EXIT_CANCELLED = 128 + signal.SIGTERM
+EXIT_TIMED_OUT = 124  # as from timeout(1)
 
 
 class BatchOptions(NamedTuple):
@@ -15,3 +20,23 @@ class BatchOptions(NamedTuple):
     requeue: bool = False  # it is run again after a preemption
     time_limit: Optional[float] = None  # for each run of its command
     grace: Optional[float] = None  # between SIGTERM and SIGKILL; None for the default
+
+    @property
+    def grace_seconds(self) -> float:
+        """Return the time between SIGTERM and SIGKILL."""
+        return DEFAULT_GRACE if self.grace is None else self.grace
+
+    def runs_again_after(self, state: str, retries_used: int) -> bool:
+        """Return whether a job is queued again after a run that has ended in this state."""
+        if state == "preempted":
+            return self.requeue
+        return state in ("failed", "timed-out") and retries_used < self.retries
+
+
+def exit_status_of(state: str, command_status: int) -> int:
+    """Return a job's exit status. That is 124 at a time limit, and 143 if a command that was told to end exited 0."""
+    if state == "timed-out":
+        return EXIT_TIMED_OUT
+    if state not in ("done", "failed") and command_status == 0:
+        return EXIT_CANCELLED
+    return command_status
