@@ -6,6 +6,8 @@ import re
 from typing import NamedTuple
 
 _PROFILE = re.compile(r"(?:(?P<own_slices>[0-9])c\.)?(?P<slices>[0-9])g\.(?P<gib>[0-9]{1,4})gb(?:[+-][a-z.]+)?")
+# A profile after a card's name, or the start of one, as in the type a100_3g.
+_PROFILE_IN_NAME = re.compile(r"(?:MIG[ _])?(?<![a-z0-9])(?:[0-9]c\.)?[0-9]g\.[0-9]+gb|(?:^|_)[1-47]g\.?$", re.I)
 
 # The layout of the driver's table of capability files, /dev/nvidia-caps/nvidia-capN.
 _FIRST_MINOR = 3
@@ -24,6 +26,16 @@ def profile_in(name: str) -> str | None:
     """Return the profile in a device's name: `1g.5gb` for `NVIDIA A100-SXM4-40GB MIG 1g.5gb`."""
     word = name.rpartition("MIG ")[2].strip()
     return word if _PROFILE.fullmatch(word) else None
+
+
+def card_in(name: str) -> str | None:
+    """Return the part of a MIG instance's model or GPU type that names its card, or None if it is not an instance's.
+
+    >>> [card_in(name) for name in ("NVIDIA A100 MIG 1g.5gb", "a100_3g", "1g.5gb", "a100")]
+    ['NVIDIA A100', 'a100', '', None]
+    """
+    profile = _PROFILE_IN_NAME.search(name)
+    return name[: profile.start()].rstrip(" _-") if profile else None
 
 
 def profile_size(profile: str) -> ProfileSize | None:

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from rverify.base.errors import InputError
 from rverify.base.text import plural, quoted
 from rverify.formats.sacct import Accounting, SacctJob, Tres
-from rverify.placement.model.gpu_requests import is_of_model, model_of
+from rverify.placement.model.gpu_requests import is_of_model, matches_model, model_of
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import Node
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Request
 from rverify.placement.simulate.entry import JobEntry
+from rverify.topology.mig import card_in, profile_in
 from rverify.topology.model import Topology
 
 _MPS_PER_GPU = 100  # the usual count in gres.conf, which makes a job's count a percentage
@@ -144,9 +145,14 @@ class _GpuTypes:
         if not self._has_cluster:
             return (gpu_type,)
         wanted = gpu_type.lower()
-        models = [model for model, names in self._type_names_by_model.items() if wanted in names]
-        if not models:
+        named = [model for model, names in self._type_names_by_model.items() if wanted in names]
+        # A name that covers MIG instances beside other GPUs is the type of the whole cards alone, as in gres-conf.
+        profiles = {profile_in(model.rpartition(" ")[2]) for model in named}
+        models = [model for model in named if len(profiles) == 1 or card_in(model) is None]
+        if not named:
             models = [model for model in self._type_names_by_model if is_of_model(model, wanted)]
+        if not models and (named or any(matches_model(model, wanted) for model in self._type_names_by_model)):
+            return (gpu_type,)  # every such card is divided into MIG instances, so the job can never run
         # A request would split a model's name at these characters.
         return tuple(re.sub("[,;|]", " ", model) for model in models)
 

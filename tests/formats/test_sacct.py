@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from support import FIXTURES, limits, reported, rverify, write, xml
+from support import FIXTURES, limits, reported, rverify, rverify_in_process, write, xml
 
 from rverify import Card, InputError, Machine, Policy, load_jobs, parse_jobs, parse_topology, synthesize
 from rverify.formats.sacct import parse_sacct
@@ -139,6 +139,17 @@ def test_a_mig_type_is_its_profile():
     rows = [f"cpu=1,gres/gpu:{name}=1,node=1" for name in ("1g.5gb", "big_3g.20gb")]
     found = requests(replayed(table("AllocTRES", *rows), xml("mig").read_text(), policy).jobs)
     assert [[model.split()[-1] for model in each.need.models] for each in found] == [["1g.5gb"], ["3g.20gb"]]
+
+
+@pytest.mark.parametrize("type_name", [None, "a100"])
+@pytest.mark.parametrize(("whole_cards", "gpus"), [(1, [[2], [2], [0]]), (0, [None, None, [0]])])
+def test_a_cards_type_is_not_met_by_its_mig_instances(tmp_path, type_name, whole_cards, gpus):
+    cards = [Card(model="NVIDIA A100", mig=("1g.5gb", "3g.20gb")), *[Card(model="NVIDIA A100")] * whole_cards]
+    node = write(tmp_path / "node.xml", synthesize(Machine(1, 8, cards=cards)))
+    policy = write(tmp_path / "policy", {"nodes": [{"gpus": [{"type_name": type_name}]}]} if type_name else {})
+    text = table("AllocTRES", *(f"cpu=1,gres/gpu:{name}=1" for name in ("a100", "a100", "a100_1g.5gb")))
+    done = rverify_in_process("place", "-", "--topology", node, "--policy", policy, "--json", stdin=text, status=None)
+    assert [job["nodes"][0]["gpus"] if job["nodes"] else None for job in json.loads(done.stdout)["jobs"]] == gpus
 
 
 @pytest.mark.parametrize(

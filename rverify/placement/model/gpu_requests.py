@@ -9,6 +9,7 @@ from functools import lru_cache
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.base.units import number_text
+from rverify.topology.mig import card_in
 from rverify.topology.model import Gpu
 
 ALL_OF_A_GPU = 1_000_000  # fractions are whole millionths, so that a tenth of 30 sessions is exactly 3
@@ -70,7 +71,19 @@ def is_of_model(description: str, name: str) -> bool:
 
     >>> [is_of_model("NVIDIA A100-SXM4-40GB", name) for name in ("a100", "A100 40GB", "A1*", "A10")]
     [True, True, True, False]
+
+    A card's name does not select its MIG instances, which are much smaller. A profile or a `*` does:
+
+    >>> [is_of_model("NVIDIA A100 MIG 1g.5gb", name) for name in ("a100", "a100_1g.5gb", "1g.5gb", "A100*")]
+    [False, True, True, True]
     """
+    card = card_in(description)
+    names_only_the_card = card and "*" not in name and matches_model(card, name)
+    return not names_only_the_card and matches_model(description, name)
+
+
+def matches_model(description: str, name: str) -> bool:
+    """Return whether a name is made of words of a description, or is a wildcard pattern that fits some of them."""
     description = description.casefold()
     name = name.casefold()
     words = list(_WORD.finditer(description))
