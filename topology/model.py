@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -297,6 +297,20 @@ class Topology:
             fabric=data.get("fabric"),
             intel_graphics=data.get("intel_graphics"),
         )
+
+
+def cores_of_threads(threads: Iterable[int], cores: Sequence[Core]) -> IdSet:
+    """Return the ids of the cores that have these hardware threads, which are counted core by core from 0.
+
+    A thread beyond the last is given to a further core of the same size, which the node does not have.
+    """
+    core_by_thread = [core.id for core in cores for _ in core.pus]
+    last = cores[-1]
+    ids = []
+    for thread in threads:
+        beyond = thread - len(core_by_thread)
+        ids.append(core_by_thread[thread] if beyond < 0 else last.id + 1 + beyond // max(len(last.pus), 1))
+    return IdSet(ids)
 
 
 def _gpu_type(gpu: Gpu) -> tuple[object, ...]:

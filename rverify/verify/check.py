@@ -12,20 +12,24 @@ small one.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Union
 
 from rverify.base.errors import InputError
 from rverify.base.text import named_ids, shortened
 from rverify.rspec.idset import IdSet
 from rverify.rspec.rankmap import RankMap, merge_alike
-from rverify.rspec.resource_set import Holding, ResourceSet
-from rverify.topology.model import Topology
+from rverify.rspec.resource_set import Holding, ResourceSet, group_ranks
+from rverify.topology.model import Topology, cores_of_threads
 from rverify.verify import node as checks
 from rverify.verify.chain import against_parents, nested_holdings, resolve
 from rverify.verify.findings import Allocation, Fault, Finding, Report
 
 Topologies = Union[Topology, Mapping[str, Topology], None]
 """One topology that stands for every rank, one for each host name, or none."""
+
+SLURM_CPUS_PROPERTY = "slurm-cpus="
+"""With a number after it, a property of R: these ranks' cores are Slurm's CPUs, of which their nodes have that many."""
 
 RankFaults = list[tuple[IdSet, Fault]]
 """Faults, each with the ranks that have it."""
@@ -65,6 +69,7 @@ def check(
         has node-wide GPU ids.
     """
     chain = [level.with_shared_gpus() for level in (*parents, r)]
+    chain[0] = _with_threads_as_cores(chain[0], topology)
     ranks_by_level = _ranks_to_check(chain, rank)
     if recorded is None and seen and _has_node_wide_ids(seen, topology):
         recorded = seen
@@ -94,6 +99,23 @@ def check(
     return Report(_allocations(r, groups)).with_findings(*findings)
 
 
+def _with_threads_as_cores(r: ResourceSet, topology: Topologies) -> ResourceSet:
+    """Turn Slurm's CPUs into cores on each rank that has SLURM_CPUS_PROPERTY and more CPUs than its node has cores."""
+    for name, marked in r.properties.items():
+        cpus = name.removeprefix(SLURM_CPUS_PROPERTY)
+        if cpus == name or not cpus.isdecimal():
+            continue
+        nodes, node_positions = _distinct_nodes(r, marked & r.ranks, topology, needs_every_host=False)
+        entries = []
+        for group in r.groups:
+            for ranks, position in node_positions.split(group.ranks):
+                cores = () if position is None else nodes[position].cores
+                held = cores_of_threads(group.cores, cores) if 0 < len(cores) < float(cpus) else group.cores
+                entries.append((ranks, Holding(held, group.gpus)))
+        r = replace(r, groups=group_ranks(entries))
+    return r
+
+
 def _check_level(
     chain: Sequence[ResourceSet],
     ranks: IdSet,
@@ -111,15 +133,15 @@ def _check_level(
     groups = []
     nodes, node_positions = _distinct_nodes(chain[-1], ranks, topology, needs_every_host)
     for same_holdings, holdings in merge_alike(nested_holdings(chain, ranks)):
-        for group_ranks, position in node_positions.split(same_holdings):
+        for same_ranks, position in node_positions.split(same_holdings):
             node = None if position is None else nodes[position]
             resolved, group_faults = resolve(holdings, node, relative_gpus)
             if node and len(chain) == 1:
                 record = recorded if recorded and _may_be_same_host(recorded, node) else None
                 group_faults += checks.against_hardware(resolved[0], node, record)
-            faults += [(group_ranks, fault) for fault in group_faults]
+            faults += [(same_ranks, fault) for fault in group_faults]
             if len(holdings) == len(chain):
-                groups.append(_RankGroup(group_ranks, resolved, node))
+                groups.append(_RankGroup(same_ranks, resolved, node))
     return groups, faults
 
 

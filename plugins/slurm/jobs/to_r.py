@@ -13,17 +13,18 @@ from rverify.base.errors import InputError
 from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf, find_conf
 from rverify.plugins.slurm.jobs import via_pyslurm
+from rverify.plugins.slurm.jobs.cores import core_ids, has_only_cpus
 from rverify.plugins.slurm.jobs.nodes import SlurmNode, parse_nodes
 from rverify.plugins.slurm.jobs.records import JobRecord, NodeRecord, Shard, parse_job_records
 from rverify.plugins.slurm.jobs.scontrol import DEFAULT_TIMEOUT, checked_job_id, scontrol
-from rverify.plugins.slurm.slurmd.cpu_layout import core_indexes_to_ids, counted_cores
+from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout, counted_cores
 from rverify.plugins.slurm.slurmd.node_config import NodeConfig
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, group_ranks
 from rverify.rspec.scheduling import KEY, GpuShare, JobShare, NodeShare
 from rverify.topology.model import Topology
-from rverify.verify.check import Topologies
+from rverify.verify.check import SLURM_CPUS_PROPERTY, Topologies
 
 VIA = ("auto", "scontrol", "pyslurm")  # the ways to ask for a job
 
@@ -38,15 +39,23 @@ class Site(NamedTuple):
     conf: SlurmConf | None = None
     topologies: Mapping[str, Topology] = {}
     releases: Mapping[str, Release | None] = {}
+    layouts: Mapping[str, CpuLayout] = {}  # as the controller has them, which goes before slurm.conf
 
     @classmethod
     def of_nodes(
         cls, nodes: Mapping[str, SlurmNode], conf: SlurmConf | None, topologies: Mapping[str, Topology]
     ) -> Site:
-        """Take each node's threads and release from what the controller says of it."""
+        """Take each node's CPUs and release from what the controller says of it."""
         threads = {host: node.threads for host, node in nodes.items()}
         releases = {host: node.release for host, node in nodes.items()}
-        return cls(threads, conf, topologies, releases)
+        layouts = {host: CpuLayout(node.sockets, node.cores_per_socket, node.threads) for host, node in nodes.items()}
+        return cls(threads, conf, topologies, releases, layouts)
+
+    def layout(self, host: str) -> CpuLayout | None:
+        """Return the sockets, cores and threads that Slurm takes a node to have, or None if they are not known."""
+        line = self.conf.nodes.get(host) if self.conf else None
+        configured = CpuLayout(line.sockets, line.cores_per_socket, line.threads) if line else None
+        return self.layouts.get(host, configured)
 
 
 class NodeAllocation(NamedTuple):
@@ -106,16 +115,30 @@ class Translator:
 
     def allocation(self, job: JobRecord, node: NodeRecord, host: str) -> NodeAllocation:
         """Return what a job holds on `host`, which is one of the hosts of its details line `node`."""
-        threads = 1 if job.counts_cores else self._site.threads[host]
-        cores = IdSet.from_spans((first // threads, last // threads) for first, last in node.cpus.spans)
+        cores = self._core_ids(self.core_indexes(job, node, host), host)
         config = self.config(host)
         if config is None:
             shares = [GpuShare(shard.gpu_index, shard.sessions, shard.limit) for shard in node.shards]
             return NodeAllocation(cores, node.gpus, shares)
-        if config.topology and config.topology.efficiency_cores:  # Slurm may leave those out of its count
-            cores = core_indexes_to_ids(cores, counted_cores(config, config.topology))
         shares = _shares_by_id(node.shards, config) if node.shards else []
         return NodeAllocation(cores, config.ids_at(node.gpus), shares)
+
+    def core_indexes(self, job: JobRecord, node: NodeRecord, host: str) -> IdSet:
+        """Return a job's cores on `host` as Slurm counts them."""
+        threads = 1 if job.counts_cores else self._site.threads[host]
+        return IdSet.from_spans((first // threads, last // threads) for first, last in node.cpus.spans)
+
+    def _core_ids(self, indexes: IdSet, host: str) -> IdSet:
+        """Return the ids of these cores in the node's topology. Without one, they stay as Slurm counts them."""
+        topology = self._site.topologies.get(host)
+        layout = self._site.layout(host)
+        if topology is None or layout is None:
+            return indexes
+        if layout.cores <= len(topology.cores) and not topology.efficiency_cores:  # the usual case, kept quick
+            return indexes
+        config = self.config(host)
+        counted = counted_cores(config, topology) if config else topology.cores
+        return core_ids(indexes, layout, counted, self._site.releases.get(host))
 
 
 def _shares_by_id(shards: Sequence[Shard], config: NodeConfig) -> list[GpuShare]:
@@ -197,10 +220,21 @@ def records_as_r(records: Sequence[JobRecord], site: Site) -> ResourceSet:
     return ResourceSet(
         groups=group_ranks((IdSet([rank]), held) for rank, held in enumerate(held_by_host.values())),
         hosts=Hostlist(held_by_host),
+        properties=_cpu_properties(list(held_by_host), site),
         starttime=min(record.start for record in records),
         expiration=min((record.end for record in records if record.end), default=0),
         scheduling=scheduling,
     )
+
+
+def _cpu_properties(hosts: Sequence[str], site: Site) -> dict[str, IdSet]:
+    """Mark the ranks whose cores may be threads, since their line has only CPUs= and there is no topology to tell."""
+    ranks_by_property: dict[str, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        layout = site.layout(host)
+        if layout and has_only_cpus(layout) and host not in site.topologies:
+            ranks_by_property.setdefault(f"{SLURM_CPUS_PROPERTY}{layout.cpus}", []).append(rank)
+    return {name: IdSet(ranks) for name, ranks in ranks_by_property.items()}
 
 
 def _add_shares(share_by_gpu: dict[int, GpuShare], shares: Sequence[GpuShare]) -> None:

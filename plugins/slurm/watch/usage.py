@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from rverify.base.limits import MAX_CORES, MAX_GPUS
@@ -33,13 +32,14 @@ class ManagedGpu(NamedTuple):
 
 
 class NodeUsage:
-    """A node and what its running jobs hold. `usage_of` fills in `held`, `whole_gpus` and `sessions`."""
+    """A node and what its running jobs hold. `usage_of` fills in what is held."""
 
     def __init__(self, rank: int, node: SlurmNode, config: NodeConfig | None) -> None:
         self.rank = rank
         self.node = node
         self.gpus = list(_managed_gpus(node, config))
         self.held: dict[str, Holding] = {}  # by the job's label; the GPUs include shared ones
+        self.busy_cores = IdSet()  # as Slurm counts them, which may be by threads
         self.whole_gpus = IdSet()  # held whole by some job
         self.sessions = Counter[int]()  # the shards in use, by GPU id
         self._config = config
@@ -53,14 +53,13 @@ class NodeUsage:
 
     @property
     def cores(self) -> int:
-        """The number of the node's cores."""
+        """The number of the node's cores, as Slurm counts them."""
         return self.node.sockets * self.node.cores_per_socket
 
-    @cached_property
+    @property
     def free_cores(self) -> int:
         """The number of cores that no job holds."""
-        busy = IdSet.union(held.cores for held in self.held.values())
-        return max(self.cores - len(busy), 0)
+        return max(self.cores - len(self.busy_cores), 0)
 
 
 def usage_of(state: ClusterState, translator: Translator) -> dict[str, NodeUsage]:
@@ -74,6 +73,7 @@ def usage_of(state: ClusterState, translator: Translator) -> dict[str, NodeUsage
                 allocation = translator.allocation(job, details, host)
                 usage = nodes[host]
                 usage.held[job.label] = Holding(allocation.cores, allocation.gpus)
+                usage.busy_cores |= translator.core_indexes(job, details, host)
                 usage.whole_gpus |= allocation.whole_gpus
                 usage.sessions.update({share.id: share.sessions or 0 for share in allocation.shares})
     return nodes
