@@ -39,6 +39,7 @@ GPU_ACCOUNTING = Release(23, 2)  # sacct has gres/gpuutil and gres/gpumem, under
 MIG_AFTER_WHOLE_CARDS = Release(23, 2)  # AutoDetect lists MIG instances last
 CONS_TRES_BY_DEFAULT = Release(23, 11)  # SelectType is select/cons_tres if absent, not select/linear
 LEAST_LOADED_SHARDS = Release(23, 11)  # SelectTypeParameters takes LL_SHARED_GRES
+NEAREST_GPU_FOR_EACH_TASK = Release(23, 11)  # --gpus-per-task looks at Cores= before the order of the lines
 SHARDS_ON_MULTIPLE_FILES = Release(23, 11)  # shards leave a GPU with MultipleFiles= in one piece
 EVERY_TYPE_DECLARED = Release(23, 11)  # typed shards in Gres= must cover every type of GPU on the node
 SHARED_GPUS_ALWAYS_CHECKED = Release(24, 5)  # the controller checks Links= on any node with shards or MPS

@@ -15,14 +15,21 @@ from rverify.plugins.slurm.conf.gres_lines import SHARED_GRES
 from rverify.plugins.slurm.conf.hostnames import compress
 from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.conf.slurm_conf import socket_unit
+from rverify.plugins.slurm.generate.autodetect_form import AutoDetectForm
 from rverify.plugins.slurm.generate.gres_conf import DeviceFiles, GeneratedNode, GresConf, generate_node
+from rverify.plugins.slurm.generate.locality_advice import locality_advice
 from rverify.plugins.slurm.generate.site.gres_file import GresFile, HostGres, lines_with_hostlists
 from rverify.plugins.slurm.generate.site.node_line import MergedNodeLine
 from rverify.plugins.slurm.generate.site.nodes_file import HostLine, grouped_lines, nodes_file_text
 from rverify.plugins.slurm.generate.site.records import NODES_FILE, HostRecord
 from rverify.plugins.slurm.generate.site.settings import MergedSettings, Requirements, merged_gres_types
 from rverify.plugins.slurm.generate.site.site_conf import SiteConf
-from rverify.plugins.slurm.generate.site.site_gpus import require_complete_dump, require_shares_fit, site_gpus
+from rverify.plugins.slurm.generate.site.site_gpus import (
+    index_change_warnings,
+    require_complete_dump,
+    require_shares_fit,
+    site_gpus,
+)
 from rverify.plugins.slurm.generate.site.steps import CONSTRAIN_DEVICES, AdminSteps, admin_steps
 from rverify.plugins.slurm.slurmd.cpu_layout import Sockets
 from rverify.plugins.slurm.slurmd.line_order import LineOrder, safe_order
@@ -34,6 +41,7 @@ _MEGABYTE = 1 << 20
 # Slurm marks a node INVAL if it has less than its RealMemory, and what the kernel leaves free varies a little.
 _REAL_MEMORY_PERCENT = 98
 _SAME_MEMORY_RATIO = 1.03  # hosts whose memory is within this factor share a NodeName line
+_MIXED_TYPE = "mixed"
 _NO_SHARDS_POLICY = {"nodes": [{"gpus": [{"max_sessions": 1}]}]}
 
 
@@ -45,6 +53,7 @@ class Options(NamedTuple):
     sets_real_memory: bool = True  # whether the NodeName lines get RealMemory=
     files_of: Callable[[Topology], DeviceFiles] | None = None  # gives device files that override a topology's
     order: LineOrder | None = None  # by default, what the site's files make safe
+    autodetect: bool | None = None  # whether to leave AutoDetect on; by default, as in an earlier run
 
 
 class SiteChanges(NamedTuple):
@@ -82,6 +91,7 @@ class ClusterConf:
         requirements = Requirements(
             cons_tres=has_shared_gres or any(node.needs_cons_tres for node in self._generated.values()),
             least_loaded=has_shards and policy.mode == "load",
+            in_line_order=any(node.has_shards and node.is_strictly_ordered for node in self._generated.values()),
             numa_as_socket=options.numa_as_socket,
         )
         merged = MergedSettings(site, requirements, options.release)
@@ -106,7 +116,12 @@ class ClusterConf:
         """Return the text of the site's files with these hosts' lines in them. Nothing is written yet."""
         site = self._site
         hosts = {
-            host: HostGres(node.gres_lines, self._replaced_gres(host), has_gpus=bool(self._topologies[host].gpus))
+            host: HostGres(
+                node.gres_lines,
+                self._replaced_gres(host),
+                has_gpus=bool(self._topologies[host].gpus),
+                has_autodetect=node.has_autodetect,
+            )
             for host, node in self._generated.items()
         }
         gres_file = GresFile(site, hosts)
@@ -169,17 +184,45 @@ class ClusterConf:
     def _generate_node(self, host: str, topology: Topology) -> GeneratedNode:
         site = self._site
         require_complete_dump(site, host, topology)
-        # Make the offer twice: the site's types are looked up for the GPUs on offer, and they then change its order.
-        from_site = site_gpus(site, NodeOffer(topology, self._policy, host))
-        offer = NodeOffer(topology, self._policy, host, from_site.types, self._options.order or safe_order(site))
-        given_files = self._options.files_of(topology) if self._options.files_of else {}
+        release = self._options.release
+        # The types are chosen for the GPUs on offer, and they then change its order, so a draft comes first.
+        draft = NodeOffer(topology, self._policy, host)
+        from_site = site_gpus(site, draft)
         counts_all_cores = site.has("slurmdparameters", "allow_ecores")
-        sockets = Sockets(offer.topology, self._socket_unit(host), all_cores=counts_all_cores)
-        node = generate_node(offer, sockets, {**from_site.files, **given_files})
+        sockets = Sockets(draft.topology, self._socket_unit(host), all_cores=counts_all_cores)
+        autodetect = AutoDetectForm(site, draft, sockets, release, self._options.autodetect)
+        if autodetect.plugin:
+            offer = autodetect.offer(from_site.types)
+        else:
+            offer = self._ordered_offer(host, topology, from_site.types)
+
+        given_files = self._options.files_of(topology) if self._options.files_of else {}
+        node = generate_node(offer, sockets, {**from_site.files, **given_files}, autodetect.plugin)
         kept_shared_gres = ["mps"] if node.policy_sets_shards else SHARED_GRES
         gpu_types = {offered.type for offered in offer.gpus}
         require_shares_fit(site, host, kept_shared_gres, node.shareable_files, gpu_types)
-        return node
+        warnings = (
+            *node.warnings,
+            *autodetect.warnings,
+            *locality_advice(offer, sockets, site, release),
+            *index_change_warnings(site, offer, release),
+        )
+        return node._replace(warnings=warnings)
+
+    def _ordered_offer(self, host: str, topology: Topology, site_types: Mapping[int, str]) -> NodeOffer:
+        """Return a host's GPUs in the order of its lines.
+
+        Slurm keeps the GPUs of one type together. Where that would break the order of mode priority, they all get one
+        type, unless jobs may be asking for their own: a MIG profile, or a type that the policy or slurm.conf names.
+        """
+        order = self._options.order or safe_order(self._site)
+        offer = NodeOffer(topology, self._policy, host, site_types, order)
+        if offer.follows_priorities or not offer.is_strictly_ordered:
+            return offer
+        declared = {entry.type for entry in self._site.nodes[host].gres} if host in self._site.nodes else set()
+        if site_types or any(gpu.is_named_by_policy or gpu.gpu.is_mig or gpu.type in declared for gpu in offer.gpus):
+            return offer
+        return NodeOffer(topology, self._policy, host, dict.fromkeys(topology.gpu_ids, _MIXED_TYPE), order)
 
     def _socket_unit(self, host: str) -> str:
         unit = socket_unit(self._site, self._site.nodes.get(host))

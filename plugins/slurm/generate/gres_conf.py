@@ -36,8 +36,14 @@ class GeneratedNode(NamedTuple):
     weight: int | None
     policy_sets_shards: bool  # whether the policy gives any GPU a max_sessions, even one of 1
     needs_cons_tres: bool
+    is_strictly_ordered: bool  # as for `NodeOffer`
     gpu_memory: tuple[GpuMemory, ...] | None
     warnings: tuple[str, ...]
+
+    @property
+    def has_autodetect(self) -> bool:
+        """Return whether the lines turn AutoDetect on."""
+        return any(line.startswith("AutoDetect=") for line in self.gres_lines)
 
     @property
     def has_shards(self) -> bool:
@@ -66,25 +72,37 @@ class GresConf(NamedTuple):
         return "".join(f"{line}\n" for line in (*self.comments(), *self.gres_conf))
 
 
-def generate_node(offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles) -> GeneratedNode:
-    """Write one node's lines. A GPU's files come from `known_files`, else from the topology, else from a guess."""
+def generate_node(
+    offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles, autodetect: str | None
+) -> GeneratedNode:
+    """Write one node's lines. A GPU's files come from `known_files`, else from the topology, else from a guess.
+
+    `autodetect` is the plugin that is to find the cores and links, if any.
+    """
     files: dict[int, Sequence[str]] = {}
     shards: dict[int, int] = {}
-    lines = []
+    lines = [f"AutoDetect={autodetect}"] if autodetect else []
     cores = _cores_by_id(offer, sockets)
+    # By Links=, Slurm would choose all but the first of a job's GPUs.
+    has_links = not autodetect and not offer.is_strictly_ordered
     for offered in offer.gpus:
         gpu = offered.gpu
         files[gpu.id] = known_files.get(gpu.id) or gpu.device_files or _guess_files(gpu, offer.topology)
-        line = _gpu_line(offered, offer, files[gpu.id], cores[gpu.id])
-        lines.append(f"{line}  # {_comment(offered, cores[gpu.id], sockets)}")
+        cores_on_line = IdSet() if autodetect else cores[gpu.id]
+        line = _gpu_line(offered, offer.gpus, files[gpu.id], cores_on_line, has_links)
+        lines.append(f"{line}  # {_comment(offered, cores_on_line, sockets)}")
         if count := offer.shards(offered):
             shards[gpu.id] = count
-    lines += _shard_lines(shards, files)
+    gpu_memory = _gpu_memory(offer)
+    shard_types = _shard_types(offer, shards, files) if gpu_memory else {}
+    lines += _shard_lines(shards, files, shard_types)
 
     counts_by_type = Counter(offered.type for offered in offer.gpus)
-    gres = [GresEntry("gpu", type_, count) for type_, count in counts_by_type.items()]
-    if shards:
-        gres.append(GresEntry("shard", None, sum(shards.values())))
+    gres = [GresEntry("gpu", type_ or None, count) for type_, count in counts_by_type.items()]
+    shards_by_type: Counter[str | None] = Counter()
+    for id_, count in shards.items():
+        shards_by_type[shard_types.get(id_)] += count
+    gres += (GresEntry("shard", type_, count) for type_, count in shards_by_type.items())
     return GeneratedNode(
         gres_lines=tuple(lines),
         shareable_files=frozenset(paths[0] for paths in files.values() if len(paths) == 1),
@@ -93,8 +111,9 @@ def generate_node(offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles) 
         weight=offer.weight,
         policy_sets_shards=any(offered.settings.max_sessions is not None for offered in offer.gpus),
         needs_cons_tres=bool(shards) or _fails_under_select_linear(offer, sockets, cores),
-        gpu_memory=_gpu_memory(offer),
-        warnings=tuple(node_warnings(offer, sockets)),
+        is_strictly_ordered=offer.is_strictly_ordered and not autodetect,
+        gpu_memory=gpu_memory,
+        warnings=tuple(node_warnings(offer, sockets, has_autodetect=bool(autodetect))),
     )
 
 
@@ -127,17 +146,20 @@ def _comment(offered: OfferedGpu, cores: IdSet, sockets: Sockets) -> str:
     return comment
 
 
-def _gpu_line(offered: OfferedGpu, offer: NodeOffer, files: Sequence[str], cores: IdSet) -> str:
-    all_gpus = offer.gpus
+def _gpu_line(
+    offered: OfferedGpu, all_gpus: Sequence[OfferedGpu], files: Sequence[str], cores: IdSet, has_links: bool
+) -> str:
     for file in files:
         if not _SAFE_PATH.fullmatch(file):
             raise InputError(f"gres.conf cannot hold the device file {file!r} of {offered.gpu.describe()}")
     file_key = "MultipleFiles" if len(files) > 1 else "File"
-    pairs = ["Name=gpu", f"Type={offered.type}", f"{file_key}={','.join(files)}"]
+    pairs = ["Name=gpu"]
+    if offered.type:
+        pairs.append(f"Type={offered.type}")
+    pairs.append(f"{file_key}={','.join(files)}")
     if cores:
         pairs.append(f"Cores={cores}")
-    has_links = any(_link(gpu, other) == 1 for gpu in all_gpus for other in all_gpus)
-    if has_links and not offer.is_strictly_ordered:  # by Links=, Slurm would choose all but a job's first GPU
+    if has_links and any(_link(gpu, other) == 1 for gpu in all_gpus for other in all_gpus):
         links = [str(_link(offered, other)) for other in all_gpus]
         pairs.append(f"Links={','.join(links)}")
     # Without Flags=, Slurm sets every vendor's mask, and AMD's then stack. It also wants the same flags on every line.
@@ -155,11 +177,25 @@ def _link(offered: OfferedGpu, other: OfferedGpu) -> int:
     return 1 if other.ids & offered.gpu.peers else 0
 
 
-def _shard_lines(shards: Mapping[int, int], files: DeviceFiles) -> list[str]:
+def _shard_types(offer: NodeOffer, shards: Mapping[int, int], files: DeviceFiles) -> dict[int, str]:
+    """Return the type of each GPU's shards, by which a job can ask for the memory of one model.
+
+    Return none unless every GPU has a type and a line of shards, since Slurm wants types for all or for none.
+    """
+    types = {offered.gpu.id: offered.type for offered in offer.gpus}
+    are_all_possible = all(type_ and id_ in shards and len(files[id_]) == 1 for id_, type_ in types.items())
+    return types if are_all_possible else {}
+
+
+def _shard_lines(shards: Mapping[int, int], files: DeviceFiles, types: Mapping[int, str]) -> list[str]:
     """Write a line for each GPU's shards. File= cannot name a MIG instance, so a node with one gets a single count."""
     if any(len(files[id_]) > 1 for id_ in shards):
         return [f"Name=shard Count={sum(shards.values())}"]
-    return [f"Name=shard File={files[id_][0]} Count={count}" for id_, count in shards.items()]
+    lines = []
+    for id_, count in shards.items():
+        name = f"Name=shard Type={types[id_]}" if types else "Name=shard"
+        lines.append(f"{name} File={files[id_][0]} Count={count}")
+    return lines
 
 
 def _fails_under_select_linear(offer: NodeOffer, sockets: Sockets, cores_by_id: Mapping[int, IdSet]) -> bool:

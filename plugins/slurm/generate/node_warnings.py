@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from rverify.base.text import named_ids, plural
 from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf import releases
+from rverify.plugins.slurm.slurmd.autodetect import detected_name
 from rverify.plugins.slurm.slurmd.cpu_layout import Sockets
 from rverify.plugins.slurm.slurmd.offer import NodeOffer
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import LOST, UNHEALTHY
 
 
-def node_warnings(offer: NodeOffer, sockets: Sockets) -> Iterator[str]:
+def node_warnings(offer: NodeOffer, sockets: Sockets, *, has_autodetect: bool) -> Iterator[str]:
     """Yield the warnings for one node, without its name."""
     yield from _core_warnings(offer, sockets)
     if not offer.topology.has_io:
@@ -21,7 +22,7 @@ def node_warnings(offer: NodeOffer, sockets: Sockets) -> Iterator[str]:
     if offer.gpus:
         yield from _device_warnings(offer)
         yield from _numbering_warnings(offer)
-        yield from _order_warnings(offer, sockets)
+        yield from _autodetect_warnings(offer) if has_autodetect else _order_warnings(offer, sockets)
         yield from _shard_warnings(offer)
         yield from (f"Slurm cannot honour {part}" for part in _unsupported_policy_parts(offer))
 
@@ -68,6 +69,15 @@ def _numbering_warnings(offer: NodeOffer) -> Iterator[str]:
         yield f"the runtime also counts {named_ids('GPU', offer.unused)}, which Slurm does not hide, {effect}"
 
 
+def _autodetect_warnings(offer: NodeOffer) -> Iterator[str]:
+    if offer.has_preference:
+        yield "the GPU preference is left out: AutoDetect keeps the driver's order, and puts a job's socket before it"
+    names_by_type = {offered.type: detected_name(offered.gpu) for offered in offer.gpus if offered.gpu.model}
+    for type_, name in names_by_type.items():
+        if type_.lower() not in name:
+            yield f"the type {type_} is no part of the name {name}, so AutoDetect finds no cores or links for its GPUs"
+
+
 def _order_warnings(offer: NodeOffer, sockets: Sockets) -> Iterator[str]:
     ids = [offered.gpu.id for offered in offer.gpus]
     if offer.has_preference:
@@ -87,7 +97,8 @@ def _preference_warnings(offer: NodeOffer, sockets: Sockets) -> Iterator[str]:
     if ids != sorted(ids):
         yield "the GPU preference is the lines' order, which is safe only with ConstrainDevices=yes and no AutoDetect"
     if not offer.follows_priorities:
-        yield "the GPU preference holds only within a type: Slurm keeps the GPUs of one type together"
+        fix = "To interleave them, give them all one type_name"
+        yield f"the GPU preference holds only within a type: Slurm keeps the GPUs of one type together. {fix}"
     spans_sockets = len({sockets.cores_near(offered.gpu) for offered in offer.gpus}) > 1
     if spans_sockets and offer.is_strictly_ordered:
         cost = "That costs locality: a job's cores may be on another socket than its GPU"

@@ -189,7 +189,7 @@ def _remote_cores(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
 
 def _cores_not_given(config: NodeConfig, topology: Topology) -> Iterator[Fault]:
     """Warn of GPUs without Cores=, if one of them is local to only some of the node's cores."""
-    if config.autodetect:
+    if config.autodetect or config.is_generated:  # `gres-conf` leaves it out for mode priority
         return
     ids = config.ids_of([gpu for gpu in config.gpus if not gpu.cores]) & config.offered
     if any(topology.gpu(id_).cores not in (topology.core_ids, IdSet()) for id_ in ids):

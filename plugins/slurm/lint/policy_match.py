@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from rverify.base.text import named_ids, plural
 from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf.releases import LEAST_LOADED_SHARDS, Release, has_feature
+from rverify.plugins.slurm.slurmd.line_order import safe_order
 from rverify.plugins.slurm.slurmd.node_config import NodeConfig
 from rverify.plugins.slurm.slurmd.offer import NodeOffer, OfferedGpu
 from rverify.rspec.idset import IdSet
@@ -25,7 +26,8 @@ def policy_faults(config: NodeConfig, policy: Policy, release: Release | None) -
         return
     listed_ids = config.ids_at(range(len(config.gpus)))
     topology = config.topology or placeholder_topology(listed_ids)
-    offer = NodeOffer(topology, policy, config.host)
+    listed_types = {id_: device.type or "" for id_, device in zip(config.ids, config.gpus)}
+    offer = NodeOffer(topology, policy, config.host, listed_types)
     wanted = {id_: offered for offered in offer.gpus for id_ in offered.ids}
 
     unwanted_ids = listed_ids - IdSet(wanted)
@@ -37,20 +39,35 @@ def policy_faults(config: NodeConfig, policy: Policy, release: Release | None) -
         yield _mismatch(unlisted_ids, f"the policy uses {named_ids('GPU', unlisted_ids)}, which gres.conf lacks.")
 
     yield from _shard_and_type_faults(config, offer, wanted)
-
-    # The order is right if priorities never rise, or if it is the best that Slurm allows, with each type together.
-    priorities = [wanted[id_].priority for id_ in config.ids if id_ in wanted]
-    best_priorities = [offered.priority for offered in offer.gpus]
-    if priorities not in (sorted(priorities, reverse=True), best_priorities):
-        actual = ", ".join(map(str, config.ids))
-        preferred = ", ".join(str(offered.ids.first) for offered in offer.gpus)
-        yield _mismatch(listed_ids, f"gres.conf lists the GPUs as {actual}, and the policy prefers {preferred}.")
+    yield from _order_faults(config, offer, wanted)
 
     wants_least_loaded = policy.mode == "load"
     can_have_least_loaded = any(config.shares()) and has_feature(release, LEAST_LOADED_SHARDS)
     if can_have_least_loaded and wants_least_loaded != config.conf.has("selecttypeparameters", "ll_shared_gres"):
         where = "in" if wants_least_loaded else "out of"
         yield _mismatch(listed_ids, f"mode {policy.mode} needs LL_SHARED_GRES {where} SelectTypeParameters.", WARNING)
+
+
+def _order_faults(config: NodeConfig, offer: NodeOffer, wanted: Mapping[int, OfferedGpu]) -> Iterator[Fault]:
+    """Yield a fault if Slurm would take the GPUs in another order than the policy prefers."""
+    ids = config.ids_at(range(len(config.gpus)))
+    # The order is right if priorities never rise, or if it is the best that Slurm allows, with each type together.
+    priorities = [wanted[id_].priority for id_ in config.ids if id_ in wanted]
+    best_priorities = [offered.priority for offered in offer.gpus]
+    if priorities not in (sorted(priorities, reverse=True), best_priorities):
+        actual = ", ".join(map(str, config.ids))
+        preferred = ", ".join(str(offered.ids.first) for offered in offer.gpus)
+        text = f"gres.conf lists the GPUs as {actual}, and the policy prefers {preferred}."
+        if config.is_generated and config.autodetect:
+            yield _mismatch(ids, f"{text} That needs --no-autodetect.", WARNING)
+        elif config.is_generated and not safe_order(config.conf).by_priority:
+            yield _mismatch(ids, f"{text} That needs ConstrainDevices=yes, or the TaskProlog.", WARNING)
+        else:
+            yield _mismatch(ids, text)
+    elif offer.is_strictly_ordered and len({gpu.cores for gpu in config.gpus}) > 1:
+        yield _mismatch(ids, "by Cores=, Slurm puts a job's socket before the order of mode priority.", WARNING)
+    elif offer.is_strictly_ordered and any(gpu.link_count for gpu in config.gpus):
+        yield _mismatch(ids, "by Links=, Slurm can put a linked GPU before the order of mode priority.", WARNING)
 
 
 def _shard_and_type_faults(config: NodeConfig, offer: NodeOffer, wanted: Mapping[int, OfferedGpu]) -> Iterator[Fault]:

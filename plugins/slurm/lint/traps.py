@@ -43,7 +43,7 @@ def _order_faults(config: NodeConfig) -> Iterator[Fault]:
     """Check lines that are out of the hardware's order, which is how a site tells Slurm which GPU to prefer."""
     if config.autodetect:
         last_files = [record.files[-1] for record in config.registration.gpu_records if record.files]
-        if last_files != sorted(last_files, key=natural_key):
+        if last_files != sorted(last_files, key=natural_key) and not _follows_lines(config):
             text = f"{config.autodetect} sorts the GPUs again, so the order of the lines has no effect."
             yield Fault("gpu-order-ignored", WARNING, IdSet(config.ids), text)
     elif config.has_missing_gpu:
@@ -52,17 +52,26 @@ def _order_faults(config: NodeConfig) -> Iterator[Fault]:
         yield from _reordered_gpus(config)
 
 
+def _follows_lines(config: NodeConfig) -> bool:
+    """Return whether Slurm has the GPUs in the order of their lines."""
+    line_numbers = [gpu.line.number for gpu in config.gpus]
+    return line_numbers == sorted(line_numbers)
+
+
 def _reordered_gpus(config: NodeConfig) -> Iterator[Fault]:
     """Check that an order other than the hardware's is safe, and that Slurm honours it as a preference."""
     ids = IdSet(config.ids)
-    line_numbers = [gpu.line.number for gpu in config.gpus]
-    follows_lines = line_numbers == sorted(line_numbers)
+    follows_lines = _follows_lines(config)
     if not config.conf.denies_other_gpus:
         text = f"Slurm lists the GPUs as {', '.join(map(str, config.ids))}"
         if not follows_lines:
             text += ", by the order of the types in Gres= and with NodeName= lines last"
-        text += f". A mask counts in that order, so a job lands on a GPU that Slurm did not book. {_CONSTRAIN_ADVICE}."
-        yield config.gpus[0].line.fault("gpu-order-unsafe", text, ERROR, ids)
+        text += ". A mask counts in that order, so a job lands on a GPU that Slurm did not book"
+        severity = ERROR
+        if config.conf.runs_our_task_prolog:
+            text += " wherever the TaskProlog has not written its mask again"
+            severity = WARNING
+        yield config.gpus[0].line.fault("gpu-order-unsafe", f"{text}. {_CONSTRAIN_ADVICE}.", severity, ids)
     if not follows_lines or len({gpu.type for gpu in config.gpus}) > 1 or is_in_core_order(local_cores(config)):
         return  # the order follows the types or the cores, and need not be a preference
     if len({gpu.cores for gpu in config.gpus}) > 1:

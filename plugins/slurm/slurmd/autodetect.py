@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rverify.base.text import named_ids, plural, quoted
+from rverify.base.text import named_ids, natural_key, plural, quoted
 from rverify.plugins.slurm.conf import releases
 from rverify.plugins.slurm.conf.lines import Line
 from rverify.plugins.slurm.conf.releases import OLDEST, Release
 from rverify.plugins.slurm.slurmd.devices import Device
 from rverify.plugins.slurm.slurmd.divided_cards import is_from_driver, without_extra_tiles
+from rverify.plugins.slurm.slurmd.identity import identify
 from rverify.rspec.idset import IdSet
 from rverify.topology.faults import ERROR, WARNING, Fault
 from rverify.topology.model import Gpu, Topology
@@ -104,6 +105,11 @@ def detected_name(gpu: Gpu) -> str:
     return f"{card_name}_{gpu.profile}"
 
 
+def detection_order(id_: int, is_mig: bool, release: Release | None) -> tuple[bool, int]:
+    """Return the key by which AutoDetect sorts a GPU: the driver's order, in which MIG instances may come last."""
+    return (is_mig and releases.or_assumed(release) >= releases.MIG_AFTER_WHOLE_CARDS, id_)
+
+
 def detect(
     setting: AutoDetect, declared: Sequence[Device], topology: Topology | None, release: Release | None
 ) -> Detection:
@@ -112,8 +118,10 @@ def detect(
     A GPU to which gres.conf gives no file must be found on the node. If it is not, it still stays in the list, so that
     one mistake gives only one fault.
     """
-    if topology is None or not topology.has_io or not declared or setting.plugin.vendor == "aws":
+    if not declared or setting.plugin.vendor == "aws":
         return Detection(list(declared), [])
+    if topology is None or not topology.has_io:
+        return Detection(_in_presumed_order(declared, release), [])
     vendor = setting.plugin.vendor or next(iter(topology.vendors), None)
     present = [gpu for gpu in without_extra_tiles(topology) if gpu.vendor == vendor]
     if not present:
@@ -132,12 +140,22 @@ def detect(
         has_links = any(not gpu.is_mig for gpu in matched.values())  # MIG instances have none
         faults.append(_undeclared_fault(setting, undeclared, has_links))
 
-    mig_comes_last = releases.or_assumed(release) >= releases.MIG_AFTER_WHOLE_CARDS
     devices = []
-    for index in sorted(matched, key=lambda index: (mig_comes_last and matched[index].is_mig, matched[index].id)):
+    for index in sorted(matched, key=lambda index: detection_order(matched[index].id, matched[index].is_mig, release)):
         device = declared[index]
         devices.append(device if device.files else device._replace(detected=matched[index]))
+    # Slurm keeps a GPU with files that the plugin does not match, and sorts those by their files.
+    unmatched.sort(key=lambda device: (not device.files, natural_key(",".join(device.files))))
     return Detection(devices + unmatched, faults)
+
+
+def _in_presumed_order(declared: Sequence[Device], release: Release | None) -> list[Device]:
+    """Sort GPUs as the plugin would, going by the comments and files of their lines. Without files, keep the order."""
+    if not all(device.files for device in declared):
+        return list(declared)
+    pairs = list(zip(declared, identify(declared, None)))
+    pairs.sort(key=lambda pair: detection_order(pair[1].ids.first, pair[0].is_mig, release))
+    return [device for device, _ in pairs]
 
 
 def _plugins_of(release: Release | None) -> list[Plugin]:

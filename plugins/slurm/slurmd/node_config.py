@@ -61,7 +61,12 @@ class NodeConfig:
         """Return whether `ids` would be only a guess if there were no topology to match the GPUs with."""
         if self.autodetect:  # AutoDetect lists whole cards in the order of their ids
             return any(is_mig_type(gpu.type) for gpu in self.gpus)
-        return len(self.gpus) > 1 and not all(ID_COMMENT in gpu.line.comment for gpu in self.gpus)
+        return len(self.gpus) > 1 and not self.is_generated
+
+    @property
+    def is_generated(self) -> bool:
+        """Return whether `gres-conf` wrote the lines of all GPUs."""
+        return all(ID_COMMENT in gpu.line.comment for gpu in self.gpus)
 
     def shares(self, name: str = "shard") -> list[int]:
         """Return each GPU's count of a shared GRES, `shard` or `mps`, in the order of Slurm's indexes."""

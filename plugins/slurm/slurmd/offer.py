@@ -25,7 +25,7 @@ class OfferedGpu(NamedTuple):
 
     ids: IdSet  # several for a card whose tiles share its device file
     gpu: Gpu  # the first of them
-    type: str
+    type: str  # empty for none
     settings: GpuSettings
 
     @property
@@ -57,7 +57,7 @@ class NodeOffer:
     """The GPUs of one host that a policy lets Slurm hand out.
 
     `gpus` are sorted as `order` allows, except that those of one type are adjacent, because Slurm keeps them together.
-    `site_types` are the types that the site already uses, by GPU id. Only a `type_name` in the policy overrides them.
+    `site_types` replace the default types, by GPU id. Only a `type_name` in the policy overrides them.
     """
 
     def __init__(
@@ -155,7 +155,7 @@ def _enabled_gpus(topology: Topology, rules: Sequence[NodeRule], site_types: Map
             settings = settings_of_gpu(tile, gpu_rules)
             is_enabled = not card.display_only if settings.enabled is None else settings.enabled
             if is_enabled:
-                type_ = settings.type_name or site_types.get(card.id) or default_type(card)
+                type_ = settings.type_name or site_types.get(card.id, default_type(card))
                 offered.append(OfferedGpu(IdSet(gpu.id for gpu in tiles), card, type_, settings))
                 break
     return offered

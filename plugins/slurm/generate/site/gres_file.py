@@ -33,6 +33,7 @@ class HostGres(NamedTuple):
     lines: tuple[str, ...]
     replaces: tuple[str, ...]  # the names of the GRES whose old lines are removed
     has_gpus: bool  # whether AutoDetect could find any
+    has_autodetect: bool  # whether `lines` turn it on
 
 
 def lines_with_hostlists(lines_by_host: Mapping[str, Sequence[str]]) -> list[str]:
@@ -99,6 +100,8 @@ class GresFile:
     def _wanted_lines(self, host: str) -> list[str]:
         """Return a host's new lines, preceded by AutoDetect=off if the site's AutoDetect would apply to it."""
         lines = list(self._hosts[host].lines)
+        if self._hosts[host].has_autodetect:
+            return lines
         settings = list(self._autodetect_lines(host))
         has_own_setting = any(line.first_key == "nodename" for line in settings)
         if has_own_setting or (settings and self._hosts[host].has_gpus):
@@ -116,14 +119,15 @@ class GresFile:
         for host, gres in self._hosts.items():
             # The last setting is in force, and one that names the host overrides one for all hosts.
             settings = sorted(self._autodetect_lines(host), key=lambda line: line.first_key == "nodename")
-            if gres.lines and settings and settings[-1].values["autodetect"].lower() != "off":
+            was_on = settings and settings[-1].values["autodetect"].lower() != "off"
+            if was_on and gres.lines and not gres.has_autodetect:
                 hosts_by_plugin.setdefault(settings[-1].values["autodetect"], []).append(host)
         for plugin, hosts in hosts_by_plugin.items():
             self.warnings.append(
                 f"{shortened(compress(hosts))}: AutoDetect={plugin} is turned off, since it would drop or reorder the"
                 " new lines. These hosts lose Slurm's own use of the driver: gres/gpuutil and gres/gpumem in sacct"
                 f" (from {releases.GPU_ACCOUNTING}), --gpu-freq, acct_gather_energy/gpu, UUIDs in the masks of MIG"
-                " instances, and noticing a changed card. Other hosts keep it"
+                " instances, and noticing a changed card. Other hosts keep it, and so do these with --autodetect"
             )
 
     def _remove_hosts(self, line: Line) -> None:

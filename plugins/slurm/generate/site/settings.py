@@ -43,6 +43,7 @@ class Requirements(NamedTuple):
 
     cons_tres: bool  # SelectType=select/cons_tres
     least_loaded: bool  # LL_SHARED_GRES in SelectTypeParameters
+    in_line_order: bool  # no LL_SHARED_GRES, so that shards fill the GPUs in the order of the lines
     numa_as_socket: bool  # numa_node_as_socket in SlurmdParameters
 
 
@@ -83,7 +84,13 @@ class MergedSettings:
         words = self._site_entries("SelectTypeParameters")
         since = releases.LEAST_LOADED_SHARDS
         has_least_loaded = LEAST_LOADED.lower() in map(str.lower, words)
-        if self._release is None:
+        without_least_loaded = [word for word in words if word.upper() != LEAST_LOADED] or [DEFAULT_RESOURCE]
+        if has_least_loaded and self._required.in_line_order:
+            words = without_least_loaded
+            self.warnings.append(
+                f"{LEAST_LOADED} must go for mode priority. Shards then fill GPUs in turn on all hosts"
+            )
+        elif self._release is None:
             if self._required.least_loaded and not has_least_loaded:
                 fix = f"If it is {since} or later, name it with --slurm-version"
                 self.warnings.append(f"mode load is left out, since Slurm's release is not known. {fix}")
@@ -91,7 +98,7 @@ class MergedSettings:
             if self._required.least_loaded and not has_least_loaded:
                 words.append(LEAST_LOADED)
         elif has_least_loaded:
-            words = [word for word in words if word.upper() != LEAST_LOADED] or [DEFAULT_RESOURCE]
+            words = without_least_loaded
             self.warnings.append(f"{LEAST_LOADED} must go: it stops every daemon of Slurm {self._release}")
         elif self._required.least_loaded:
             self.warnings.append(f"mode load needs Slurm {since}; {self._release} fills one GPU after the other")

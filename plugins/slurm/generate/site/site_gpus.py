@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_GPUS
 from rverify.base.text import plural
 from rverify.plugins.slurm.conf.node_lines import GresEntry
+from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.generate.site.site_conf import SiteConf
 from rverify.plugins.slurm.lint.hardware import why_gpus_may_be_hidden
 from rverify.plugins.slurm.slurmd.autodetect import detected_name
@@ -76,6 +77,20 @@ def require_shares_fit(
             if record.name == entry.name and unknown_files:
                 cause = f"this line shares {unknown_files[0]}, which will not be a GPU of {host}"
                 raise record.line.error(f"{cause}. {fix}")
+
+
+def index_change_warnings(site: SiteConf, offer: NodeOffer, release: Release | None) -> Iterator[str]:
+    """Warn if one of Slurm's indexes will mean another GPU. The controller knows a running job's GPUs only by those."""
+    if offer.host not in site.nodes:
+        return
+    before = NodeConfig(site, offer.host, offer.topology, release).ids
+    after = [offered.gpu.id for offered in offer.gpus]
+    if any(old != new for old, new in zip(before, after)):
+        orders = f"from {','.join(map(str, before))} to {','.join(map(str, after))}"
+        yield (
+            f"the order of the GPUs changes {orders}. Let the jobs end before Slurm reads the new files, or it can give"
+            " out a GPU that is in use. SLURM_JOB_GPUS and --gpu-bind=map_gpu count in the new order"
+        )
 
 
 def _listed_devices(site: SiteConf, offer: NodeOffer) -> dict[int, Device]:

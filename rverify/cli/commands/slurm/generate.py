@@ -37,6 +37,12 @@ from rverify.topology.model import Topology
     "--numa-as-socket", is_flag=True, help="Make each NUMA node a socket, with SlurmdParameters=numa_node_as_socket."
 )
 @click.option(
+    "--autodetect/--no-autodetect",
+    default=None,
+    help="Have AutoDetect on, which Slurm's GPU accounting needs. Slurm then orders the GPUs, not the policy."
+    " Default: off, unless an earlier run turned it on.",
+)
+@click.option(
     "--hosts", type=Parsed("hostlist", parse_hosts), help="The nodes that XML describes, or the nodes to take from DIR."
 )
 @click.option(
@@ -50,6 +56,7 @@ def gres_conf_command(
     xml: str | None,
     flags: PolicyFlags,
     numa_as_socket: bool,
+    autodetect: bool | None,
     hosts: Hostlist | None,
     output_dir: str | None,
     slurm_version: Release | None,
@@ -74,7 +81,7 @@ def gres_conf_command(
     dumps = topologies_or_live(xml)
     topologies = [dumps] if isinstance(dumps, Topology) else _topologies_by_host(dumps, hosts).values()
     policy = flags.resolve(topologies)
-    options = Options(slurm_version or installed_release(os.environ), numa_as_socket)
+    options = Options(slurm_version or installed_release(os.environ), numa_as_socket, autodetect=autodetect)
     if output_dir:
         site = SiteConf(os.path.join(output_dir, "slurm.conf"))
         _update_files(ClusterConf(_topologies_by_host(dumps, hosts), policy, site, options), dry_run, as_json)
