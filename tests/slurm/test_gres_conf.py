@@ -48,7 +48,7 @@ def test_a_cluster_passes_its_own_lint_and_a_second_run_changes_nothing(dumps, t
     write(etc / "slurm.conf", "\n".join(needs[:-1]))
     write(etc / "cgroup.conf", needs[-1])
     report = slurm_json("lint", etc, "--topology", dumps, *flags)
-    assert set(codes(report, "warning")) == {"shards-split-gpu"}
+    assert set(codes(report, "warning")) == {"shards-split-gpu", "task-prolog-missing"}
     assert {file["action"] for file in generated(dumps, *flags, "--output-dir", etc)["files"]} == {"keep"}
 
 

@@ -55,7 +55,7 @@ def found(conf, machine="two-socket", policy=None, version=None):
         ({"gres": SWAPPED}, "gpu-order-unsafe gpu-order-ignored?"),
         ({"gres": SWAPPED, **CONSTRAINED}, "gpu-order-ignored?"),
         ({"gres": "AutoDetect=nvml\n" + SWAPPED}, "gpu-order-ignored?"),
-        ({"cgroup": "constraindevices=YES", "more": "TaskPlugin=task/affinity"}, "devices-not-constrained?"),
+        ({"cgroup": "constraindevices=YES", "more": "TaskPlugin=task/none"}, "devices-not-constrained?"),
         ({"gres": GPUS.replace("[2-3]", "[2-4]"), "node": NODE.replace("gpu:4", "gpu:5")}, "gpu-missing"),
         ({"node": NODE.replace("Sockets=2", "Sockets=4")}, "core-missing"),
         ({"node": ""}, "no-nodes?"),
@@ -179,7 +179,7 @@ def test_select_parameters_that_stop_slurm(tmp_path, value, version, is_refused)
         ("SelectTypeParameters", "CR_Core_Memory", "cr_core_memory,LL_SHARED_GRES", ""),
         ("GresTypes", "gpu,shard,nvme", "gpu,shard", "setting-overridden"),
         ("TaskPlugin", "task/affinity", "task/cgroup", "setting-overridden"),
-        ("TaskPlugin", "affinity", "task/cgroup,task/affinity", ""),
+        ("TaskPlugin", "affinity", "task/cgroup,task/affinity", "task-prolog-missing?"),
         ("SlurmdParameters", "config_overrides", "numa_node_as_socket", "setting-overridden"),
     ],
 )

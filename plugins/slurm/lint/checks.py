@@ -8,7 +8,9 @@ from rverify.base.text import shortened
 from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf
+from rverify.plugins.slurm.lint.configless import configless_faults
 from rverify.plugins.slurm.lint.hardware import hardware_faults
+from rverify.plugins.slurm.lint.locality import locality_faults
 from rverify.plugins.slurm.lint.overrides import override_faults
 from rverify.plugins.slurm.lint.policy_match import policy_faults
 from rverify.plugins.slurm.lint.select_parameters import parameter_faults
@@ -33,8 +35,8 @@ def lint(
     """Check a configuration, also against hardware and a policy if they are given.
 
     `topology` is one for each host, or a single one that stands for every node with GPUs. `version` is the release to
-    check against. Without it, SelectTypeParameters is checked against the `installed` release. The ranks of a finding
-    are positions among the nodes of slurm.conf.
+    check against. Without it, SelectTypeParameters and locality are checked against the `installed` release. The ranks
+    of a finding are positions among the nodes of slurm.conf.
     """
     release = Release(*version) if version else None
     expects_topology = isinstance(topology, Mapping)
@@ -52,6 +54,7 @@ def lint(
         host_faults += ((rank, fault) for fault in faults_by_node_type[node_type])
 
     cluster_faults = [*file_faults(conf, release), *parameter_faults(conf, release, installed), *override_faults(conf)]
+    cluster_faults += configless_faults(conf)
     if not conf.nodes:
         cluster_faults.append(Fault("no-nodes", WARNING, IdSet(), f"{conf.path} has no NodeName lines to check."))
     findings = [*cluster_findings(cluster_faults, len(conf.nodes)), *host_findings(host_faults, list(conf.nodes))]
@@ -86,6 +89,7 @@ def _node_faults(
 ) -> Iterator[Fault]:
     yield from acceptance_faults(config)
     yield from trap_faults(config)
+    yield from locality_faults(config, config.release or installed)
     if config.topology:
         yield from hardware_faults(config, config.topology)
     elif expects_topology and config.gpus:

@@ -25,6 +25,7 @@ from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 from rverify.verify.check import Topologies
 
+_LINT_SCOPE = "lint judges only what concerns GRES and the hooks; Slurm may refuse other settings"
 _topology_option = click.option(
     "--topology", type=PATH, metavar="XML|DIR", help="Also compare with the hardware in these dumps."
 )
@@ -34,12 +35,16 @@ _topology_option = click.option(
 @click.argument("slurm_conf", type=PATH, required=False)
 @_topology_option
 @policy_options
-@version_option(f"Check against this release. Default: {ASSUMED}, and the installed one for SelectTypeParameters.")
+@version_option(
+    f"Check against this release. Default: {ASSUMED}, and the installed one for SelectTypeParameters and locality."
+)
 @json_option
 def lint_command(
     slurm_conf: str | None, topology: str | None, flags: PolicyFlags, slurm_version: Release | None, as_json: bool
 ) -> None:
     """Find GPU faults in slurm.conf and in the gres.conf and cgroup.conf beside it.
+
+    It judges only what concerns GRES and rverify's hooks. Slurm may still refuse another setting.
 
     \b
     Example:
@@ -49,9 +54,12 @@ def lint_command(
     hardware = topologies_or_live(topology) if topology else None
     policy = _given_policy(flags, conf, hardware)
     # Finding the installed release starts a program, so do it only where a check depends on it.
-    needs_installed = not slurm_version and (policy or "selecttypeparameters" in conf.settings)
+    needs_installed = not slurm_version and (policy or conf.settings.keys() & {"selecttypeparameters", "taskplugin"})
     installed = installed_release(os.environ) if needs_installed else None
-    finish_with_report(lint_with_hooks(conf, hardware, policy, slurm_version, installed), as_json)
+    report = lint_with_hooks(conf, hardware, policy, slurm_version, installed)
+    if not as_json:
+        click.echo(_LINT_SCOPE)
+    finish_with_report(report, as_json, scope=_LINT_SCOPE)
 
 
 @click.command("audit")
