@@ -22,6 +22,7 @@ from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.submission import CallerPolicy, Submission
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.locations import STATE_DIR_VARIABLE, default_state_dir
+from rverify.local.store.saved_run import RerunOf, SavedRun
 from rverify.local.store.stored_node import StoredNode
 from rverify.placement.allocate.node.node_types import NodeType
 from rverify.placement.model.job import DEFAULT_PRIORITY, Job
@@ -59,6 +60,8 @@ class RunOptions(NamedTuple):
     pin: IdSet | None = None
     no_wait: bool = False
     batch: BatchOptions = BatchOptions()
+    saved_run: SavedRun | None = None  # what `rerun` needs; a lease has none
+    rerun_of: RerunOf | None = None
 
 
 def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str], None]) -> QueueClient:
@@ -107,8 +110,17 @@ def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str
         enclosing_supervisors=enclosing.supervisors if enclosing else (),
         min_job_number=first_unused_number(ledger.directory),
         batch=options.batch,
+        saved_run=_with_policy_file(options.saved_run, policy),
+        rerun_of=options.rerun_of,
     )
     return QueueClient(ledger, submission, warn)
+
+
+def _with_policy_file(saved_run: SavedRun | None, policy: CallerPolicy | None) -> SavedRun | None:
+    """Add the content of the file of --policy, which may be gone by the time that the job is run again."""
+    if saved_run and policy and policy.limits:
+        return saved_run._replace(policy=policy.limits.file)
+    return saved_run
 
 
 def _request_of(options: RunOptions) -> Request:

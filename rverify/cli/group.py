@@ -14,7 +14,7 @@ from rverify.base.text import suggestion
 _SECTIONS = {
     "Verify": {"show": "show", "dump": "dump", "restrict": "restrict", "check": "check", "doctor": "doctor"},
     "Place and bind": {"place": "place", "env": "env"},
-    "One box": {"run": "run", "init": "init", **dict.fromkeys(("wait", "logs", "cancel"), "jobs")},
+    "One box": {"run": "run", "init": "init", **dict.fromkeys(("jobs", "wait", "logs", "cancel", "rerun"), "jobs")},
     "Operate": {
         **dict.fromkeys(("status", "why", "events"), "observe"),
         "usage": "usage",

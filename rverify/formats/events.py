@@ -70,9 +70,9 @@ def _to_event(decision: Decision) -> _Event:
         by = decision.by
         return _job_event("preempt", decision.job, by=by.id, by_user=by.user, by_user_name=by.user_name)
     if isinstance(decision, decisions.Finished):
-        return _job_event("finish", decision.job)
+        return _job_event("finish", decision.job, **decision.ending._asdict())
     if isinstance(decision, decisions.Cancelled):
-        return _job_event("cancel", decision.job)
+        return _job_event("cancel", decision.job, **decision.ending._asdict())
     if isinstance(decision, decisions.Drained):
         return _Event("drain", {**_target_keys(*decision.target), "reason": decision.reason, **to_json(decision.work)})
     if isinstance(decision, decisions.Undrained):

@@ -7,6 +7,9 @@ The modules here are what the commands call:
 
     run, runner, command_list   `rverify run`
     lease                       `rverify.lease`
+    job_queue                   the commands on jobs, which it hands to the next four
+    listing                     `jobs`
+    rerun                       `rerun`
     jobs                        `wait` and `logs`
     cancel                      `cancel`
     init                        `rverify init`

@@ -49,8 +49,9 @@ class JobHandle:
         if self.record is None or self.record.outcome is None:
             raise OutcomeLostError(self.id)
         # Give its `run` a moment to release the GPUs. If it has left something running, that can take long.
-        deadline = self.record.outcome.end + _SECONDS_FOR_THE_RELEASE
-        while time.time() < deadline and self._pipes.user_of(self.id) is not None and self.is_alive():
+        since_end = max(time.time() - self.record.outcome.end, 0)  # the clock may have been set back
+        deadline = time.monotonic() + _SECONDS_FOR_THE_RELEASE - since_end
+        while time.monotonic() < deadline and self._pipes.user_of(self.id) is not None and self.is_alive():
             time.sleep(0.01)
         return self.record.outcome
 
@@ -87,7 +88,7 @@ class JobHandle:
     def _is_outcome_pending(self) -> bool:
         """Read the record again, and return whether an outcome is still to come."""
         record = self.record
-        has_supervisor = bool(record and record.supervisor and record.supervisor.is_alive)
+        has_supervisor = bool(record and self._pipes.is_supervised(self.id, record.supervisor))
         # The outcome is written before the job closes its pipe, so check liveness first and read the record second.
         is_alive = has_supervisor or self.is_alive()
         self.record = self.directory.job_files.read(self.id, record.user if record else None) or record

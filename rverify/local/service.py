@@ -19,6 +19,7 @@ from rverify.local.client.node_choice import choose_node, has_leftover_node
 from rverify.local.ledger import admin
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.view import LedgerView
+from rverify.local.listing.rows import current_row, last_ended
 from rverify.local.liveness.job_ids import JOB_ID
 from rverify.local.machine.holdings import Holding
 from rverify.local.store import history
@@ -30,6 +31,7 @@ from rverify.local.system.processes import user_of
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Need
 from rverify.placement.report.history import History, PastJob, Window
+from rverify.placement.report.job_rows import JobRow
 from rverify.placement.report.records import FinishedJob
 from rverify.placement.report.status import DriverNotes, JobNote, Reporter
 from rverify.topology.drivers import processes
@@ -60,13 +62,11 @@ class LocalService:
         _replace_leftover_node(ledger)
         view, warnings = admin.view_up_to_date(ledger)
         if question == "why" and not view.job(job_id) and (record := directory.job_files.read(job_id)):
-            # A list of commands is on record while it runs, though it is not in the queue.
-            is_running = record.outcome is None and directory.liveness().is_alive(job_id)
-            reply: Json = to_json(_as_finished(record, is_running=is_running))
+            reply: Json = to_json(_as_finished(current_row(directory, record)))
             return reply
         finished = []
         if question in ("status", "overview"):
-            finished = [_as_finished(record) for record in directory.job_files.last_finished(_FINISHED_JOBS_SHOWN)]
+            finished = [_as_finished(row) for row in last_ended(directory, _FINISHED_JOBS_SHOWN)]
         jobs = view.jobs
         job_notes = _notes_on_own_jobs(directory, view)
         for job, note in _jobs_of_other_directories(directory, view, job_id):
@@ -197,10 +197,6 @@ def _main_pid(directory: StateDirectory, record: JobRecord) -> int | None:
     return next((process.pid for process in candidates if process and process.is_alive), None)
 
 
-def _as_finished(record: JobRecord, *, is_running: bool = False) -> FinishedJob:
-    """Return a job that is not in the queue. One whose `run` was killed has no outcome, and is `lost`."""
-    state = "running" if is_running else "lost"
-    job = FinishedJob(
-        record.id, record.name, state, record.command, record.user, name_of_uid(record.user), record.submitted
-    )
-    return job._replace(**record.outcome._asdict()) if record.outcome else job
+def _as_finished(row: JobRow) -> FinishedJob:
+    """Return a job that is not in the queue. A list of commands is such a job even while it runs."""
+    return FinishedJob(*(getattr(row, name) for name in FinishedJob._fields))

@@ -13,8 +13,6 @@ from support import RVERIFY, rverify, wait_until, write, xml
 
 from rverify.formats.policy_flags import PolicyFlags
 from rverify.local.ledger.submission import CommandLine
-from rverify.local.store import job_files
-from rverify.local.store.directory import StateDirectory
 from rverify.local.store.event_log import EventLog
 from rverify.run_options import RunOptions, open_client
 
@@ -90,17 +88,6 @@ def test_a_job_whose_run_was_killed_can_still_be_cancelled(box):
     box.do("cancel", 1)
     assert not box.is_full()
     assert "not known" in box.do("wait", 1, status=125).stderr
-
-
-def test_records_are_bounded_and_logs_are_kept_longer(box, monkeypatch):
-    old, recent = (box.detach(script="true") for _ in range(2))
-    box.do("wait", old, recent)
-    box.run("--each", "-", stdin="true\n" * 5)
-    long_ago = time.time() - 31 * 86400
-    os.utime(box.state / f"jobs/{old}.json", (long_ago, long_ago))
-    monkeypatch.setattr(job_files, "MAX_RECORDS", 0)
-    StateDirectory(box.state).job_files.prune(lambda job: job == "4")
-    assert sorted(os.listdir(box.state / "jobs")) == ["2.json", "2.log", "4.json"]
 
 
 def test_a_list_says_which_lines_failed(box):

@@ -15,6 +15,7 @@ from rverify.base.units import parse_duration
 from rverify.cli.options.batch import batch_options
 from rverify.cli.options.common import IDS, MEMORY, PATH, Parsed
 from rverify.cli.options.policy import policy_options
+from rverify.cli.options.rerun import RerunnableCommand, rerun_options
 from rverify.cli.options.state_dir import state_dir_option
 from rverify.cli.render.each import ListReport, write_stderr
 from rverify.local.command_list import list_name, read_commands
@@ -42,7 +43,7 @@ _HELP_SECTIONS = {
 }
 
 
-class _CommandWithSections(click.Command):
+class _CommandWithSections(RerunnableCommand):
     """A command whose --help lists its options under the headings of `_HELP_SECTIONS`."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -102,6 +103,7 @@ class _CommandWithSections(click.Command):
 @click.option(
     "--topology", type=PATH, metavar="XML", help="The machine's hwloc XML. Default: the stored one, else this machine."
 )
+@rerun_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def run_command(command: tuple[str, ...], name: str | None, detach: bool, each: str | None, **shared: Any) -> None:
     """Run a command on this node's GPUs, within their limits.

@@ -11,6 +11,13 @@ from rverify.cli.render.terminal import table
 from rverify.placement.report.job_rows import VERSION, JobRow
 from rverify.rspec.idset import IdSet
 
+_VERBS = {"done": "ended", "failed": "failed", "timed-out": "timed out", "over-memory": "went over its GPU memory"}
+
+
+def end_verb(state: str) -> str:
+    """Return how a job came to be in this state, to follow its id in a sentence: `failed`, `was cancelled`."""
+    return _VERBS.get(state, f"was {state}")
+
 
 def jobs_json(jobs: Sequence[JobRow]) -> str:
     """Return the text of `jobs --json`, with one job on each line."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from rverify.base.text import plural, printable, shortened
+from rverify.base.text import named_ids, plural, printable, shortened
 from rverify.base.units import format_duration, format_size
+from rverify.cli.render.jobs import end_verb
 from rverify.cli.render.live_use import measured_text
 from rverify.cli.render.phrases import (
     Notice,
@@ -29,6 +31,7 @@ from rverify.placement.report.records import (
     JobStatus,
     Why,
 )
+from rverify.rspec.idset import IdSet
 
 # A job with one of these reasons has no place in the queue, and no operator's command would let it start.
 _REASONS_NOT_FOR_OPERATORS = ("stopped", "narrowed", "policy-unreadable")
@@ -75,16 +78,23 @@ def status_text(overview: Overview) -> str:
 
 def finished_text(job: FinishedJob) -> str:
     """Return the text of `rverify why` for a job of `run` that has left the queue."""
-    if job.exit_status is not None:
-        verb = {"done": "ended", "failed": "failed"}.get(job.state, f"was {job.state}")
-        when = "before it started" if job.start is None else f"after {run_time(job)}"
-        outcome = f"{verb} {when}, with exit status {job.exit_status}"
-    elif job.state == "running":
+    if job.state == "running":
         outcome = "is a list of commands that is still being run"
     else:
-        outcome = "is over, but its exit status is not known: the `rverify run` that started it was killed"
-    headline = printable(f"job {job.id} ({job.name}) {outcome}.")
-    return f"{headline}\ncommand: {printable(job.command)}"
+        when = "before it started" if job.start is None else f"after {run_time(job)}"
+        if job.gpus:
+            when += f" on {named_ids('GPU', IdSet(job.gpus))}"
+        status = f"with exit status {job.exit_status}"
+        if job.exit_status is None:
+            status = "and its exit status is not known"
+        outcome = f"{end_verb(job.state)} {when}, {status}"
+    lines = [f"job {job.id} ({job.name}) {outcome}.", f"command: {job.command}"]
+    if job.directory:
+        lines.append(f"directory: {job.directory}")
+    if job.end is not None:
+        label = "last seen" if job.exit_status is None else "ended"
+        lines.append(f"{label}: {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(job.end))}")
+    return "\n".join(map(printable, lines))
 
 
 def why_text(why: Why) -> str:

@@ -15,7 +15,7 @@ from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.local.liveness.job_ids import JOB_ID
 from rverify.local.store.directory import StateDirectory
-from rverify.local.store.job_files import DAYS_TO_KEEP_LOGS
+from rverify.local.store.job_files import DAYS_TO_KEEP_RECORDS
 from rverify.local.store.locations import MACHINE_STATE_DIR, own_state_dir
 from rverify.local.store.stored_ledger import DAMAGE_ERRORS
 from rverify.local.system.marks import JOB_VARIABLE, ORIGIN_VARIABLE
@@ -66,8 +66,9 @@ def first_unused_number(directory: StateDirectory) -> int:
 
 def unknown_job_error(job_id: str) -> InputError:
     """Return the error for an id that no job has."""
-    kept = f"a detached job is kept for {DAYS_TO_KEEP_LOGS} days"
-    return InputError(f"there is no job {quoted(job_id)} in the queue or on record ({kept}); see: rverify status")
+    kept = f"a job is kept for {DAYS_TO_KEEP_RECORDS} days"
+    advice = "see: rverify status, or rverify jobs --all"
+    return InputError(f"there is no job {quoted(job_id)} in the queue or on record ({kept}); {advice}")
 
 
 def _present_or_former(directory: StateDirectory, job_id: str) -> StateDirectory:

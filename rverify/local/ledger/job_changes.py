@@ -18,6 +18,7 @@ from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.offers import Narrowed, narrow, place_privately
 from rverify.local.ledger.own_jobs import OwnJob, OwnJobs
 from rverify.local.ledger.reasons import why_waiting
+from rverify.local.ledger.reconcile import ending_of
 from rverify.local.ledger.state import State
 from rverify.local.ledger.submission import EXIT_DENIED, EXIT_NO_ROOM, CommandLine, NotPlacedError
 from rverify.local.ledger.temporary_limits import Limits
@@ -25,6 +26,7 @@ from rverify.local.ledger.view import LedgerView
 from rverify.local.liveness.sockets import list_sockets
 from rverify.local.machine.socket_text import socket_text, socket_text_on_machine
 from rverify.local.store.job_record import JobRecord, working_directory
+from rverify.local.store.pruning import prune_if_due
 from rverify.local.store.registration import JobRegistration
 from rverify.local.store.stored_jobs import DECLINED, NARROWED, Dispatch, write_job
 from rverify.local.system.lock import LockTimeouts
@@ -77,12 +79,23 @@ def submit_first(ledger: Ledger, own_jobs: OwnJobs, command: CommandLine, *, wit
         state.log(event._replace(job=event.job._replace(id=job_id)) for event in refusal_events)
 
     try:
-        return ledger.transact(act, fallback_node=submission.node, own_ids=own_jobs.by_id)
+        submitted = ledger.transact(act, fallback_node=submission.node, own_ids=own_jobs.by_id)
     except NotPlacedError:
         # The error has rolled back the caller's topology and limits, so the events need a transaction of their own.
         with contextlib.suppress(RverifyError, OSError):  # there may be no ledger yet
             ledger.transact(log_refusal, timeouts=_BRIEF_TIMEOUTS)
         raise
+    _after_submission(ledger, own_jobs, submitted.own.registration)
+    return submitted
+
+
+def _after_submission(ledger: Ledger, own_jobs: OwnJobs, registration: JobRegistration) -> None:
+    """Do the slow parts of a submission, which need no lock."""
+    if registration.log is not None:  # it is detached, so its caller is about to rely on it
+        registration.sync()
+    if registration.record.rerun_of and own_jobs.submission.rerun_of:
+        own_jobs.submission.rerun_of.forget_saved_run()
+    prune_if_due(ledger.directory)
 
 
 def register_list(ledger: Ledger, own_jobs: OwnJobs, command: CommandLine) -> JobRegistration:
@@ -218,8 +231,11 @@ class _JobChanges:
 
     def register(self, job: Job, command: CommandLine, *, with_log: bool, is_list: bool = False) -> JobRegistration:
         """Create a job's pipe, socket, record and log."""
-        if os.urandom(1) == b"\0":  # one submission in 256 also clears away old records
-            self._directory.job_files.prune(self._is_queued_or_held)
+        is_line = bool(command.line_number)  # `rerun` takes a line's options and environment from its list
+        saved_run = None if is_line else self._submission.saved_run
+        rerun_of = None if is_line else self._submission.rerun_of
+        if rerun_of:
+            rerun_of.claim(job.id, self._directory.job_files)
         kind = "job" if command.argv else "lease"
         record = JobRecord(
             id=job.id,
@@ -230,8 +246,10 @@ class _JobChanges:
             supervisor=self._own_jobs.process,
             kind="list" if is_list else kind,
             directory=working_directory(),
+            rerun_of=rerun_of.job_id if rerun_of else None,
+            grace=self._submission.batch.grace,
         )
-        registration = JobRegistration(self._directory, record, socket_text(job), with_log)
+        registration = JobRegistration(self._directory, record, socket_text(job), with_log, saved_run)
         self._state.on_rollback.append(registration.withdraw)
         return registration
 
@@ -239,9 +257,6 @@ class _JobChanges:
         files = self._directory.job_files
         has_files = files.exists(job_id) or files.exists(job_id, "log")
         return has_files or self._state.job(job_id) is not None or self._directory.pipes.user_of(job_id) is not None
-
-    def _is_queued_or_held(self, job_id: str) -> bool:
-        return self._state.job(job_id) is not None or self._directory.pipes.is_held(job_id)
 
     def _narrowed_request(self) -> Narrowed:
         """Return the caller's request with its flags applied. It is cached until the node or the policy changes."""
@@ -310,7 +325,9 @@ class _JobChanges:
         if not self._directory.pipes.is_held(own.id):
             means = own.meter.note_end(own.job, state.now)
             measured = {gpu_id: mean for (_rank, gpu_id), mean in means.items()}
-            state.remove(own.id, measured, preempted=outcome.state == "preempted" if outcome else None)
+            state.remove(
+                own.id, measured, preempted=outcome.state == "preempted" if outcome else None, ending=ending_of(outcome)
+            )
         del self._own_jobs.by_id[own.id]
         state.on_rollback.append(partial(self._own_jobs.by_id.update, {own.id: own}))
 

@@ -14,9 +14,11 @@ from rverify.local.liveness.job_ids import job_number
 from rverify.local.machine.holdings import Holding
 from rverify.local.machine.socket_text import read_holding, read_submit_time
 from rverify.local.store.job_files import JobFiles
+from rverify.local.store.job_record import Outcome
 from rverify.local.store.stored_jobs import Dispatch, read_grant
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Need, Request
+from rverify.placement.schedule.decisions import Ending
 
 _MAX_JOBS_PER_SECOND = 1000
 
@@ -51,8 +53,11 @@ def reconcile(state: State, liveness: Liveness, job_files: JobFiles, own_ids: Co
             continue
         dispatch = state.dispatches[job.id]
         if not liveness.is_alive(job.id):
-            state.remove(job.id)
-        elif job.preemptible_after is not None and _has_lost_its_supervisor(dispatch):
+            _remove_dead_job(state, job, job_files)
+            continue
+        if dispatch.accepted:
+            job_files.note_alive(job.id)
+        if job.preemptible_after is not None and _has_lost_its_supervisor(dispatch):
             # No supervisor is left to end it, so no other job may wait for its preemption.
             state.put(job._replace(preemptible_after=None, preempted_for=None), dispatch)
     for entry in liveness.sockets:
@@ -62,6 +67,19 @@ def reconcile(state: State, liveness: Liveness, job_files: JobFiles, own_ids: Co
         if holding and liveness.is_trusted(entry) and not _was_released(holding, liveness, job_files):
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # a forged socket
                 state.put(_recovered_job(holding, state), Dispatch(None, accepted=True))
+
+
+def ending_of(outcome: Outcome | None) -> Ending:
+    """Return what the event of a job's end says of its outcome."""
+    return Ending(outcome.state, outcome.exit_status) if outcome else Ending()
+
+
+def _remove_dead_job(state: State, job: Job, job_files: JobFiles) -> None:
+    """Remove a job that its own process has not released. It may have died long ago, as before a reboot."""
+    record = job_files.read(job.id, job.user)
+    outcome = record.outcome if record else None
+    ending = ending_of(outcome) if outcome else Ending(job_files.state_without_outcome(record))
+    state.remove(job.id, ending=ending, last_alive=job_files.last_alive(job.id, job.user))
 
 
 def _was_released(holding: Holding, liveness: Liveness, job_files: JobFiles) -> bool:

@@ -33,7 +33,7 @@ from rverify.placement.model.settings import overlay_of
 from rverify.placement.report.history import MeanUse, PastJob
 from rverify.placement.schedule import commands, decisions
 from rverify.placement.schedule.commands import Command
-from rverify.placement.schedule.decisions import Decision
+from rverify.placement.schedule.decisions import Decision, Ending
 from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.rspec.idset import IdSet
@@ -289,11 +289,19 @@ class State:
             self.put(job, dispatch)
         self.log([decisions.Started(job, (self.node.node,))])
 
-    def remove(self, job_id: str, measured: Mapping[int, MeanUse] | None = None, preempted: bool | None = None) -> None:
+    def remove(
+        self,
+        job_id: str,
+        measured: Mapping[int, MeanUse] | None = None,
+        preempted: bool | None = None,
+        *,
+        ending: Ending,
+        last_alive: float | None = None,
+    ) -> None:
         """Release all that a job holds, and log its end.
 
         Only its own process knows the `measured` use of each GPU, and whether the job was really `preempted` or had
-        ended by then.
+        ended by then. A job that was found dead counts in `usage` only until it was `last_alive`.
         """
         job = self.job(job_id)
         if job is None:
@@ -301,11 +309,12 @@ class State:
         if self.has_begun(job_id):
             if preempted is None:
                 preempted = self.is_preempted(job_id)
-            past = past_job(self.engine, job, self.now, preempted=preempted, measured=measured)
+            end = self.now if last_alive is None else min(max(last_alive, job.start or 0), self.now)
+            past = past_job(self.engine, job, end, preempted=preempted, measured=measured)
             self.unrecorded = [*self.unrecorded[-_MAX_UNRECORDED:], Unrecorded(job.user, past)]
-            self.log([decisions.Finished(job)])
+            self.log([decisions.Finished(job, ending)])
         else:
-            self.log([decisions.Cancelled(job)])
+            self.log([decisions.Cancelled(job, ending)])
         self._drop(job_id)
         self._forget_controls(job_id)
         self.limits.remove(job_id)

@@ -9,6 +9,7 @@ from rverify.base.errors import RverifyError
 from rverify.formats.batch_options import BatchOptions
 from rverify.local.ledger.temporary_limits import Limits
 from rverify.local.store.rules import Rules
+from rverify.local.store.saved_run import RerunOf, SavedRun
 from rverify.local.store.stored_node import StoredNode
 from rverify.placement.model.job import Job
 from rverify.placement.model.policy import Policy
@@ -74,3 +75,5 @@ class Submission(NamedTuple):
     enclosing_supervisors: tuple[int, ...] = ()  # the pids of the `run`s over the jobs that this one runs within
     min_job_number: int = 1
     batch: BatchOptions = BatchOptions()
+    saved_run: SavedRun | None = None  # for `rerun`; a lease has none
+    rerun_of: RerunOf | None = None

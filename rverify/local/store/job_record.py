@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 from typing import Any, NamedTuple
 
 from rverify.base.limits import MAX_DEVICE_ID
 from rverify.base.text import shortened
+from rverify.formats.batch_options import EXIT_CANCELLED as EXIT_CANCELLED
+from rverify.formats.batch_options import exit_status_of as exit_status_of
 from rverify.local.liveness.job_ids import JOB_ID
 from rverify.local.store.checks import NoneType, checked
 from rverify.local.system.processes import Process
 from rverify.rspec.idset import IdSet
 
 RECORD_VERSION = 2
-EXIT_CANCELLED = 128 + signal.SIGTERM
-EXIT_TIMED_OUT = 124  # as from timeout(1)
 
 DAMAGE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 """The errors that `decode_record` raises."""
@@ -53,17 +52,10 @@ class JobRecord(NamedTuple):
     after: tuple[str, ...] = ()  # the jobs that must succeed first
     list_id: str | None = None  # the list of which it is a line
     rerun_of: str | None = None  # the job that `rerun` has queued again as this one
+    parent: str | None = None  # the job that submitted it
+    grace: float | None = None  # seconds between SIGTERM and SIGKILL; None for the default
     start: float | None = None  # None while it waits
     gpus: tuple[int, ...] = ()
-
-
-def exit_status_of(state: str, command_status: int) -> int:
-    """Return a job's exit status. That is 124 at a time limit, and 143 if a command that was told to end exited 0."""
-    if state == "timed-out":
-        return EXIT_TIMED_OUT
-    if state not in ("done", "failed") and command_status == 0:
-        return EXIT_CANCELLED
-    return command_status
 
 
 def working_directory() -> str | None:
@@ -89,6 +81,8 @@ def encode_record(record: JobRecord) -> bytes:
         "after": record.after,
         "list_id": record.list_id,
         "rerun_of": record.rerun_of,
+        "parent": record.parent,
+        "grace": record.grace,
     }
     return json.dumps(head).encode() + b"\n" + encode_last_line(record)
 
@@ -129,6 +123,8 @@ def decode_record(data: bytes, job_id: str, uid: int) -> JobRecord:
         after=tuple(map(_checked_id, head.get("after", ()))),
         list_id=_checked_id(head["list_id"]) if head.get("list_id") else None,
         rerun_of=_checked_id(head["rerun_of"]) if head.get("rerun_of") else None,
+        parent=_checked_id(head["parent"]) if head.get("parent") else None,
+        grace=None if head.get("grace") is None else _in_range(head["grace"]),
         start=start,
         gpus=tuple(IdSet.parse(last["gpus"], MAX_DEVICE_ID)) if last.get("gpus") else (),
     )

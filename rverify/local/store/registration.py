@@ -7,20 +7,31 @@ import os
 import time
 from collections.abc import Iterable
 
+from rverify.base.atomic import discard_file
 from rverify.base.errors import InputError
 from rverify.local.liveness.sockets import JobSocket
 from rverify.local.store.cancel_requests import is_cancel_requested
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import JobRecord, Outcome
+from rverify.local.store.saved_run import SavedRun, write_saved_run
 from rverify.local.system.processes import Process
 
 _SECONDS_BETWEEN_TOUCHES = 3600
+_MAX_SECONDS_BETWEEN_HEARTBEATS = 60
+_HEARTBEATS_IN_A_JOBS_AGE = 50
 
 
 class JobRegistration:
     """The pipe, socket, record and log of one of this process's jobs. Making one creates them."""
 
-    def __init__(self, directory: StateDirectory, record: JobRecord, socket_text: str, with_log: bool) -> None:
+    def __init__(
+        self,
+        directory: StateDirectory,
+        record: JobRecord,
+        socket_text: str,
+        with_log: bool,
+        saved_run: SavedRun | None = None,
+    ) -> None:
         self.record = record
         self.log: int | None = None
         # A lease sets this, so that a fork that has inherited the pipe cannot keep the job alive.
@@ -30,10 +41,13 @@ class JobRegistration:
         self._is_open = True
         self._processes: list[Process] = []
         self._wakes_by_signal = False
+        self._saved_run = saved_run
         self._touched_at = time.monotonic()
+        self._started_at = time.monotonic()  # until it starts, when it was submitted
+        self._next_heartbeat = 0.0
         self.pipe = directory.pipes.create(record.id)
         try:
-            directory.job_files.write(record)
+            self._write_files()
             if with_log:
                 self.log = directory.job_files.create_log(record.id)
         except BaseException:
@@ -89,21 +103,39 @@ class JobRegistration:
                 self._restore_pipe()
         with contextlib.suppress(OSError, InputError):
             if not self._directory.job_files.exists(self.record.id):
-                self._directory.job_files.write(self.record)
+                self._write_files()
+
+    def sync(self) -> None:
+        """Wait until the job would outlast a loss of power. Errors are ignored: it has been queued all the same.
+
+        Its outcome is never synced. If that is lost, so is the last of what the job wrote, and it should run again.
+        """
+        with contextlib.suppress(OSError):
+            self._directory.job_files.sync(self.record.id)
 
     def touch_files(self) -> None:
-        """Update the files' timestamps once an hour, so that a tmp cleaner does not delete them."""
-        if time.monotonic() <= self._touched_at + _SECONDS_BETWEEN_TOUCHES:
+        """Touch the record, to show when the job was last alive, and all files once an hour, for tmp cleaners.
+
+        After a crash, `usage` counts the job up to the last touch. That is short by at most 2% or one poll.
+        """
+        now = time.monotonic()
+        if now < self._next_heartbeat:
             return
-        self._touched_at = time.monotonic()
-        for target in (self.pipe.descriptor, self.log, self._directory.job_files.path(self.record.id, "json")):
-            if target is not None:
-                with contextlib.suppress(OSError):
-                    os.utime(target)
+        age = now - self._started_at
+        self._next_heartbeat = now + min(age / _HEARTBEATS_IN_A_JOBS_AGE, _MAX_SECONDS_BETWEEN_HEARTBEATS)
+        with contextlib.suppress(OSError):
+            os.utime(self._directory.job_files.path(self.record.id, "json"))
+        if now > self._touched_at + _SECONDS_BETWEEN_TOUCHES:
+            self._touched_at = now
+            self._directory.job_files.touch(self.record.id)
+            with contextlib.suppress(OSError):
+                os.utime(self.pipe.descriptor)
 
     def write_start(self, start: float | None, gpus: tuple[int, ...] = ()) -> None:
         """Store when the job started, and on which GPUs. None says that it waits again. Errors are ignored."""
         self.record = self.record._replace(start=start, gpus=gpus)
+        self._started_at = time.monotonic()
+        self._next_heartbeat = 0.0
         with contextlib.suppress(OSError, InputError):
             self._directory.job_files.update(self.record)
 
@@ -115,6 +147,10 @@ class JobRegistration:
                 self._restore_log(self.log)
         with contextlib.suppress(OSError, InputError):
             self._directory.job_files.update(self.record)
+        # An environment can hold secrets. Whoever ran a job in the foreground still has the shell that it came from.
+        if self._saved_run and outcome.state == "done" and self.log is None:
+            self._saved_run = None
+            discard_file(self._directory.job_files.path(self.record.id, "run"))
 
     def close_socket(self) -> None:
         """Close the socket, and keep the pipe open."""
@@ -137,6 +173,13 @@ class JobRegistration:
         self._directory.job_files.remove(self.record.id)
         if self.log is not None:
             os.close(self.log)
+
+    def _write_files(self) -> None:
+        """Write the saved run and then the record. A rerun counts once its record is there, so it needs that order."""
+        files = self._directory.job_files
+        if self._saved_run:
+            write_saved_run(files, self.record.id, self._saved_run, durable=self.record.rerun_of is not None)
+        files.write(self.record)
 
     def _restore_pipe(self) -> None:
         deleted = self.pipe

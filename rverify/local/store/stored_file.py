@@ -57,7 +57,7 @@ class StoredFile(Generic[_Value]):
         self._cached_version: int | None = None
 
     def read(self) -> _Value | None:
-        """Return the parsed file, or None if it is absent or a crash has left it empty."""
+        """Return the parsed file, or None if it is absent or a loss of power has left it empty or full of NULs."""
         self.version = None
         try:
             data = read_regular(self.path, self._owner)
@@ -65,7 +65,7 @@ class StoredFile(Generic[_Value]):
             raise InputError(f"cannot read it: {error.strerror}", str(self.path)) from None
         except OSError as error:
             raise DamagedError(self.path, error.strerror) from None
-        if not data:
+        if not data or not data.strip(b"\0"):
             return None
         if data != self._cached_bytes:
             with reporting_damage(self.path):

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from rverify.base.errors import InputError
+from rverify.base.text import quoted, split_names, suggestion
+
 VERSION = 1  # of `rverify jobs --json`
 
 ACTIVE_STATES = ("pending", "running")
@@ -61,3 +64,12 @@ class JobFilter(NamedTuple):
         if job.state not in self.states or self.user not in (None, job.user):
             return False
         return self.name is None or job.name == self.name or fnmatchcase(job.name, self.name)
+
+
+def parse_states(text: str) -> tuple[str, ...]:
+    """Read one state, or several with commas between them, in any case."""
+    states = tuple(split_names(text.lower()))
+    for state in states or (text,):
+        if state not in STATES:
+            raise InputError(f"no job can have the state {quoted(state)}{suggestion(state, STATES)}")
+    return states

@@ -138,14 +138,16 @@ class FinishedJob(NamedTuple):
 
     id: str
     name: str
-    state: str  # done, failed, cancelled, preempted or lost; running for a detached list of commands
+    state: str  # as in `job_rows`; running for a detached list of commands
     command: str
     user: int
     user_name: str
     submitted: float
     exit_status: Optional[int] = None
     start: Optional[float] = None
-    end: Optional[float] = None
+    end: Optional[float] = None  # of an interrupted job, when it was last known to be alive
+    gpus: Sequence[int] = ()
+    directory: Optional[str] = None
 
 
 class Status(NamedTuple):

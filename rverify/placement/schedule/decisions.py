@@ -39,16 +39,25 @@ class Preempted(NamedTuple):
     by: Job
 
 
+class Ending(NamedTuple):
+    """How a job ended. The engine cannot know that, so a driver that does adds it. The names are keys of an event."""
+
+    state: str | None = None
+    exit_status: int | None = None
+
+
 class Finished(NamedTuple):
     """A running job has ended, and its resources are free."""
 
     job: Job
+    ending: Ending = Ending()
 
 
 class Cancelled(NamedTuple):
     """A waiting job was taken out of the queue."""
 
     job: Job
+    ending: Ending = Ending()
 
 
 class RemainingWork(NamedTuple):
