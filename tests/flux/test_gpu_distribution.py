@@ -10,13 +10,14 @@ import pytest
 from support import EVERY_XML, limits
 
 from rverify import IdSet, load_topology, parse_policy
+from rverify.base.lua import to_lua
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import nodes_of
 from rverify.placement.model.request import Request
 from rverify.placement.schedule.commands import Cancel, Finish, Schedule, Submit
 from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
-from rverify.plugins.fluxcore.broker.shell_plugin import lua_function, node_table, to_lua
+from rverify.plugins.fluxcore.broker.shell_plugin import lua_function, node_table
 from rverify.plugins.fluxcore.broker_info import BrokerInfo
 
 SEEDS = 4

@@ -14,12 +14,12 @@ The files lie beside the broker's socket, and are named after it:
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from rverify.base.atomic import write_atomic
+from rverify.base.lua import to_lua
 from rverify.binding import fabrics, runtimes
 from rverify.binding.mps_masks import can_be_renumbered
 from rverify.binding.nics import NicChooser, candidate_nics
@@ -187,23 +187,3 @@ def lua_function(path: str) -> str:
 
 def _lua_source(path: str) -> str:
     return (LOAD_DIR / "shell" / path).read_text(encoding="utf-8")
-
-
-def to_lua(value: object) -> str:
-    """Return the Lua literal for a value that is made of dicts, lists, strings, numbers, booleans and None."""
-    if value is None:
-        return "nil"
-    if isinstance(value, str):
-        return '"' + "".join(map(_lua_character, os.fsencode(value))) + '"'
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"[{to_lua(key)}]={to_lua(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, (list, tuple)):
-        return "{" + ",".join(map(to_lua, value)) + "}"
-    return json.dumps(value)
-
-
-def _lua_character(byte: int) -> str:
-    """Spell one byte of a Lua string. Anything but an ASCII letter or digit is escaped, so no text can become code."""
-    if byte < 128 and chr(byte).isalnum():
-        return chr(byte)
-    return f"\\{byte:03d}"

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import flux.subprocess
 
+from rverify.base.lua import to_lua
 from rverify.plugins.fluxcore import kvs
-from rverify.plugins.fluxcore.broker.shell_plugin import gpus_out_path, to_lua
+from rverify.plugins.fluxcore.broker.shell_plugin import gpus_out_path
 from rverify.plugins.fluxcore.rpc import in_flight_together
 from rverify.rspec.idset import IdSet
 
