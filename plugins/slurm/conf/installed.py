@@ -13,8 +13,8 @@ from rverify.base.errors import InputError
 from rverify.plugins.slurm.conf.releases import Release
 
 _PROGRAMS = ("slurmctld", "slurmd", "scontrol", "sinfo")
-_MINIMAL_CONF = "ClusterName=rverify\nSlurmctldHost=localhost\n"
-_TIMEOUT_SECONDS = 10
+MINIMAL_CONF = "ClusterName=rverify\nSlurmctldHost=localhost\n"
+TIMEOUT_SECONDS = 10
 
 
 def installed_release(env: Mapping[str, str]) -> Release | None:
@@ -33,7 +33,7 @@ def _release_of(program: str, env: Mapping[str, str]) -> Release | None:
     # The clients read slurm.conf before they print their version. A bad one stops them, and without one they ask DNS.
     with tempfile.TemporaryDirectory(prefix="rverify-") as folder:
         conf = Path(folder, "slurm.conf")
-        conf.write_text(_MINIMAL_CONF)
+        conf.write_text(MINIMAL_CONF)
         try:
             result = subprocess.run(
                 [program, "-V"],
@@ -42,7 +42,7 @@ def _release_of(program: str, env: Mapping[str, str]) -> Release | None:
                 capture_output=True,
                 text=True,
                 errors="replace",
-                timeout=_TIMEOUT_SECONDS,
+                timeout=TIMEOUT_SECONDS,
             )
             return Release.parse(result.stdout)
         except (OSError, subprocess.TimeoutExpired, InputError):
