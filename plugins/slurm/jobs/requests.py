@@ -11,6 +11,15 @@ _GRES = re.compile(r"(?:gres[:/])?(?P<name>gpu|shard|mps)(?::(?P<type>[^:=,]+?))
 _USER = re.compile(r"(?P<name>.*)\((?P<uid>[0-9]{1,10})\)")
 
 
+class GresNeed(NamedTuple):
+    """The least that a job must have of GPUs, shards or MPS shares, however Slurm spreads it over nodes."""
+
+    name: str  # gpu, shard or mps
+    type: str | None
+    each: int  # on each of its nodes
+    total: int = 0  # in all
+
+
 class JobRequest(NamedTuple):
     """The resources that a job asked for on each node. An amount for the whole job is spread evenly."""
 
@@ -22,6 +31,8 @@ class JobRequest(NamedTuple):
     gpu_type: str | None = None
     partitions: tuple[str, ...] = ()
     hosts: str | None = None  # ReqNodeList: the nodes that it must have
+    excluded_hosts: str | None = None
+    needs: tuple[GresNeed, ...] = ()
 
     @property
     def min_gpus(self) -> int:
@@ -62,11 +73,13 @@ def read_submission(name: str, fields: Mapping[str, str], time: int) -> Submissi
 def _read_request(fields: Mapping[str, str]) -> JobRequest:
     nodes = max(_number(fields, "NumNodes"), 1)
     hosts = fields.get("ReqNodeList", "(null)")
+    excluded_hosts = fields.get("ExcNodeList", "(null)")
     request = JobRequest(
         nodes=nodes,
         cpus=max(_divide_rounding_up(_number(fields, "NumCPUs"), nodes), 1),
         partitions=tuple(fields.get("Partition", "").split(",")),
         hosts=None if hosts == "(null)" else hosts,
+        excluded_hosts=None if excluded_hosts == "(null)" else excluded_hosts,
     )
     # How many times the whole job gets the amount in each field. A later field overrides an earlier one.
     multipliers = {
@@ -75,17 +88,24 @@ def _read_request(fields: Mapping[str, str]) -> JobRequest:
         "TresPerSocket": nodes,
         "TresPerNode": nodes,
     }
+    needs: dict[tuple[str, str, str | None], GresNeed] = {}  # of several entries for one GRES, Slurm takes the last
     for key, multiplier in multipliers.items():
         for entry in fields.get(key, "").split(","):
             gres = _GRES.fullmatch(entry)
             if gres is None:
                 continue
-            per_node = _divide_rounding_up(int(gres["count"] or 1) * multiplier, nodes)
+            count = int(gres["count"] or 1)
+            if count == 0:
+                continue
+            each = 1 if key == "TresPerJob" else count
+            total = count * multiplier if key in ("TresPerJob", "TresPerTask") else 0
+            needs[key, gres["name"], gres["type"]] = GresNeed(gres["name"], gres["type"], each, total)
+            per_node = _divide_rounding_up(count * multiplier, nodes)
             if gres["name"] == "gpu":
                 request = request._replace(gpus=per_node, gpu_type=gres["type"])
             else:
                 request = request._replace(shares=per_node, share_name=gres["name"], gpu_type=gres["type"])
-    return request
+    return request._replace(needs=tuple(needs.values()))
 
 
 def _number(fields: Mapping[str, str], name: str) -> int:

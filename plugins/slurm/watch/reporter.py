@@ -27,7 +27,7 @@ class SlurmReporter:
         self._conf = conf
         self._now = now
         self._nodes = usage_of(state, Translator(Site.of_nodes(state.nodes, conf, by_host(topology))))
-        self._explainer = Explainer(self._nodes)
+        self._explainer = Explainer(self._nodes, conf)
         self._running = state.running
         pending = (job for job in state.jobs if job.state == "PENDING")
         self._pending = sorted(pending, key=lambda job: (-job.submission.priority, int(job.id)))

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import cache
 
 from rverify.base.text import plural
 from rverify.placement.allocate.reasons import NodeClass
 from rverify.placement.model.request import Reason
 from rverify.plugins.slurm.conf.hostnames import expand
+from rverify.plugins.slurm.conf.slurm_conf import SlurmConf
 from rverify.plugins.slurm.jobs.records import JobRecord
 from rverify.plugins.slurm.jobs.requests import JobRequest
+from rverify.plugins.slurm.watch.never import NodeLimits
 from rverify.plugins.slurm.watch.usage import NodeUsage
 from rverify.rspec.hostlist import Hostlist
 
 # Slurm's reasons for a job that waits only for resources or for its turn.
 _WAITING_FOR_RESOURCES = ("Resources", "Priority", "None")
 # The codes of `_verdict`, from the node that came nearest to fitting. A job's reason is the first that any node has.
-_NEAREST_FIRST = ("cores-busy", "session-limit", "gpus-busy", "drained", "too-few-cores", "too-few-gpus", "elsewhere")
+_NEAREST_FIRST = (
+    "cores-busy",
+    "session-limit",
+    "gpus-busy",
+    "drained",
+    "too-few-cores",
+    "too-few-shards",
+    "too-few-gpus",
+    "elsewhere",
+)
 # Our code for each of Slurm's other reasons, by a regular expression that matches the start of the reason.
 _CODES = {
     r"JobHeld|job_requeued_in_held|.*requeued_held": "held",
@@ -26,6 +38,13 @@ _CODES = {
     r"Reservation": "reserved",
     r"Partition(Down|Inactive)": "paused",
     r"(QOS|Assoc).*(Max|Grp|Limit)|Max.*Per(Account|User)": "user-limit",
+}
+# Slurm's reasons that no amount of waiting ends, with what they mean. The keys are as in `_CODES`.
+_PERMANENT = {
+    r"DependencyNeverSatisfied": "a job that it depends on has ended in another way than it requires",
+    r"PartitionTimeLimit": "its time limit is above its partition's",
+    r"BadConstraints": "no set of nodes meets its constraints",
+    r"(QOS|Assoc)(Max|Min).*Per(Job|Node)|QOSMin": "by itself, it is outside a limit of its QOS or association",
 }
 _MAX_GPUS_LISTED = 8
 
@@ -38,21 +57,27 @@ def is_held(job: JobRecord) -> bool:
 class Explainer:
     """Explains pending jobs against one snapshot of the nodes. Jobs with the same request share the work."""
 
-    def __init__(self, nodes: Mapping[str, NodeUsage]) -> None:
+    def __init__(self, nodes: Mapping[str, NodeUsage], conf: SlurmConf | None) -> None:
         self._nodes = nodes
+        self._limits = NodeLimits({host: usage.node for host, usage in nodes.items()}, conf)
+        self._why_never = cache(self._limits.why_never)
         self._classes_by_request: dict[JobRequest, list[NodeClass]] = {}
 
     def reason(self, job: JobRecord) -> Reason:
         """Return the one reason that best explains why a job is pending. Its message ends with Slurm's own."""
         slurms_reason = job.submission.reason
         quote = f"Slurm's reason is {slurms_reason}."
+        request = job.submission.request
+        if never := self._why_never(request):
+            return Reason(never.code, f"it can never run: {never.message}. {quote}")
         if slurms_reason not in _WAITING_FOR_RESOURCES:
+            for pattern, meaning in _PERMANENT.items():
+                if re.match(pattern, slurms_reason):
+                    return Reason(_code_of(slurms_reason), f"it can never run: {meaning}. {quote}")
             if is_held(job):
                 return Reason("held", f"{quote} Release it with: scontrol release {job.id}")
-            codes = (code for pattern, code in _CODES.items() if re.match(pattern, slurms_reason))
-            return Reason(next(codes, "slurm-reason"), quote)
+            return Reason(_code_of(slurms_reason), quote)
 
-        request = job.submission.request
         class_by_code = {node_class.code: node_class for node_class in self.node_classes(request)}
         fitting = class_by_code["fits"].count if "fits" in class_by_code else 0
         nearest = next((class_by_code[code] for code in _NEAREST_FIRST if code in class_by_code), None)
@@ -74,10 +99,12 @@ class Explainer:
         required = set(expand(request.hosts)) if request.hosts else set()
         # A job that names fewer hosts than it needs may have any others too.
         takes_any_host = len(required) < request.nodes
+        excluded = set(expand(request.excluded_hosts or ""))
         hosts_by_code: dict[str, list[str]] = {}
         first_message: dict[str, str] = {}
         for host, usage in self._nodes.items():
-            verdict = _verdict(usage, request, is_allowed=takes_any_host or host in required)
+            is_allowed = (takes_any_host or host in required) and host not in excluded
+            verdict = _verdict(usage, request, is_allowed, self._limits)
             hosts_by_code.setdefault(verdict.code, []).append(host)
             first_message.setdefault(verdict.code, verdict.message)
         return [
@@ -86,7 +113,11 @@ class Explainer:
         ]
 
 
-def _verdict(usage: NodeUsage, request: JobRequest, is_allowed: bool) -> Reason:
+def _code_of(slurms_reason: str) -> str:
+    return next((code for pattern, code in _CODES.items() if re.match(pattern, slurms_reason)), "slurm-reason")
+
+
+def _verdict(usage: NodeUsage, request: JobRequest, is_allowed: bool, limits: NodeLimits) -> Reason:
     """Return the first thing that keeps a request off a node, permanent causes before temporary ones, or "fits"."""
     node = usage.node
     host = node.host
@@ -101,6 +132,10 @@ def _verdict(usage: NodeUsage, request: JobRequest, is_allowed: bool) -> Reason:
     if len(gpus) < request.min_gpus:
         with_shares = f" with {request.share_name}" if request.shares else ""
         return Reason("too-few-gpus", f"{host} has {plural(len(gpus), noun)}{with_shares}.")
+    if request.shares:
+        most = limits.capacity(host, request.share_name, request.gpu_type)
+        if any(need.name == request.share_name and most < need.each for need in request.needs):
+            return Reason("too-few-shards", f"{host} can give one job no more than {request.share_name}:{most}.")
     cores = request.cores(node.cpus_per_core)
     if usage.cores < cores:
         return Reason("too-few-cores", f"{host} has {plural(usage.cores, 'core')}.")
