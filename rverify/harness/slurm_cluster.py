@@ -29,6 +29,7 @@ from rverify.plugins.slurm.generate.cluster_conf import ClusterConf, Options
 from rverify.plugins.slurm.generate.site.site_conf import SiteConf
 from rverify.plugins.slurm.hooks.install import hook_files
 from rverify.plugins.slurm.hooks.settings import HookSettings
+from rverify.plugins.slurm.hooks.submission.install import PluginFiles, PluginOptions
 from rverify.plugins.slurm.lint.select_parameters import DEFAULT_RESOURCE
 from rverify.plugins.slurm.slurmd.line_order import LineOrder
 from rverify.topology.directory import TopologyDirectory
@@ -78,6 +79,7 @@ class SlurmCluster(Sandbox):
         nodes: the number of nodes if `topology` is one file. They are named node0, node1, ...
         constrain_devices: confine jobs with a device cgroup.
         hooks: install rverify's health check, Prolog, TaskProlog and Epilog.
+        job_submit: install rverify's submission plugin, made from `policy`.
         settings: keys of slurm.conf to override.
         node: keys of its NodeName lines to override.
         gres: a text to use as gres.conf, with {dev} for the folder of device files.
@@ -93,6 +95,7 @@ class SlurmCluster(Sandbox):
         nodes: int = 2,
         constrain_devices: bool = False,
         hooks: bool = False,
+        job_submit: bool = False,
         settings: Mapping[str, str] | None = None,
         node: Mapping[str, str] | None = None,
         gres: str | None = None,
@@ -106,6 +109,7 @@ class SlurmCluster(Sandbox):
         self._policy = policy if isinstance(policy, Policy) else Policy.from_dict(policy or {})
         self._constrain_devices = constrain_devices
         self._hooks = hooks
+        self._job_submit = job_submit
         self._settings = settings or {}
         self._node_settings = node or {}
         self._gres = gres
@@ -220,6 +224,10 @@ class SlurmCluster(Sandbox):
         (self.folder / "cgroup.conf").write_text(self._cgroup_conf())
         if self._hooks:
             self._write_hooks()
+        if self._job_submit:
+            plugin = PluginFiles(str(self.conf), files={}, unedited={})
+            plugin.install(PluginOptions(self._policy, self._topologies), self.env)
+            _write_files(plugin.files, 0o644)
         munge_key = self.folder / "munge.key"
         munge_key.write_bytes(os.urandom(128))
         munge_key.chmod(0o600)
@@ -259,10 +267,7 @@ class SlurmCluster(Sandbox):
             log=str(self.folder / "hooks.log"),
             topology=str(self.folder / "xml"),
         )
-        for path, text in hook_files(str(self.conf), settings, self.env["PATH"]).items():
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(text or "")
-            path.chmod(0o755)
+        _write_files(hook_files(str(self.conf), settings, self.env["PATH"]), 0o755)
 
     def _device_files(self, node: Topology) -> dict[int, list[str]]:
         """Return the stand-in device files of each GPU, by id.
@@ -317,6 +322,13 @@ class SlurmCluster(Sandbox):
         assert self._cgroup is not None
         shutil.rmtree(self._cgroup, ignore_errors=True)  # a cgroup's files cannot be unlinked, and need not be
         return not self._cgroup.exists()
+
+
+def _write_files(files: Mapping[Path, str | None], mode: int) -> None:
+    for path, text in files.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text or "")
+        path.chmod(mode)
 
 
 def _own_cgroup() -> Path:

@@ -21,6 +21,7 @@ from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf.slurm_conf import HOOKS_FILE, SlurmConf
 from rverify.plugins.slurm.hooks import conf_edits, scripts
 from rverify.plugins.slurm.hooks.settings import HookSettings
+from rverify.plugins.slurm.hooks.submission.conf_entries import without_added_entries
 from rverify.plugins.slurm.hooks.wiring import FOLDER, SCRIPTS, SETTINGS_FILE, is_included, settings_path
 
 _INCLUDE_HEAD = "# Written by `rverify slurm install --include`. Include it at the end of slurm.conf.\n"
@@ -43,7 +44,7 @@ def hook_files(
     folder = Path(conf_path).parent / FOLDER
     if re.search(r"[\s#\"*?\[]", str(folder)):
         raise InputError("Slurm cannot run scripts from a path with spaces, # or wildcards in it", str(folder))
-    texts = _site_texts(conf)
+    texts = {path: without_added_entries(text) for path, text in _site_texts(conf).items()}
     originals = conf_edits.undo_edits(texts)
     if settings is None:
         return {**originals, **_removals(conf, folder)}

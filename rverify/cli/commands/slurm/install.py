@@ -18,6 +18,8 @@ from rverify.formats.policy_file import load_policy
 from rverify.plugins.slurm.conf.slurm_conf import HOOKS_FILE, SlurmConf
 from rverify.plugins.slurm.hooks.install import hook_files, policy_copy, require_hooks_can_import, unedited_texts
 from rverify.plugins.slurm.hooks.settings import HookSettings
+from rverify.plugins.slurm.hooks.submission.install import PluginFiles, PluginOptions, has_traces
+from rverify.plugins.slurm.hooks.submission.state import state_path
 from rverify.plugins.slurm.hooks.wiring import is_included, settings_path
 
 _DEFAULTS = HookSettings()
@@ -35,7 +37,7 @@ _DEFAULTS = HookSettings()
     "--policy",
     type=PATH,
     metavar="FILE",
-    help="Take max_hca_per_gpu and nics from this policy. Default: the policy that gres-conf was given.",
+    help="Take max_hca_per_gpu, nics and session_memory from this policy. Default: the one that gres-conf was given.",
 )
 @click.option(
     "--max-hca-per-gpu", type=MAX_HCA, help="How many NICs the TaskProlog exports for each GPU. Default: closest."
@@ -64,6 +66,16 @@ _DEFAULTS = HookSettings()
     show_default=True,
     help="Where the hooks write their log on each node.",
 )
+@click.option(
+    "--job-submit",
+    is_flag=True,
+    help="Also install the submission plugin, which turns --gres=vram:20G into shards and refuses jobs that never fit.",
+)
+@click.option(
+    "--no-cli-filter",
+    is_flag=True,
+    help="With --job-submit, leave out cli_filter.lua, which every login node would need. srun's steps then lack vram.",
+)
 @click.option("--include", is_flag=True, help=f"Name the hooks in {HOOKS_FILE}, and leave slurm.conf alone.")
 @install_options
 def install_command(
@@ -75,6 +87,8 @@ def install_command(
     timeout: int,
     state_dir: str,
     log: str,
+    job_submit: bool,
+    no_cli_filter: bool,
     include: bool,
     dry_run: bool,
     uninstall: bool,
@@ -89,9 +103,13 @@ def install_command(
     Examples:
       rverify slurm install /etc/slurm/slurm.conf --dry-run
       rverify slurm install /etc/slurm/slurm.conf --include
+      rverify slurm install /etc/slurm/slurm.conf --policy policy.yaml --job-submit
     """
-    if topology:
-        topologies_or_live(topology)  # fail here if it cannot be read, and not later on every node
+    if no_cli_filter and not job_submit:
+        raise click.UsageError("--no-cli-filter goes with --job-submit")
+    # Read these here, so that a fault in them shows now, and not later on every node.
+    topologies = topologies_or_live(topology) if topology else None
+    given_policy = load_policy(policy) if policy else None
     settings = HookSettings(
         state_dir=os.path.abspath(state_dir),
         log=os.path.abspath(log),
@@ -100,19 +118,32 @@ def install_command(
         max_hca_per_gpu=max_hca_per_gpu,
         drain=not warn_only,
         timeout=timeout,
-        policy_copy=policy_copy(load_policy(policy)) if policy else None,
+        policy_copy=policy_copy(given_policy) if given_policy else None,
     )
     if not uninstall:
         require_hooks_can_import()
     path = conf_path(slurm_conf)
     files = hook_files(path, None if uninstall else settings, include=include)
+    unedited = unedited_texts(path)
     advice = "Copy these files to every node, and then run: scontrol reconfigure"
     conf = SlurmConf(path, may_lack=[HOOKS_FILE])
+    if job_submit or has_traces(conf):
+        plugin = PluginFiles(path, files, unedited)
+        if job_submit and not uninstall:
+            plugin.install(PluginOptions(given_policy, topologies, has_cli_filter=not no_cli_filter), os.environ)
+        else:
+            plugin.uninstall()
+        warn(plugin.warnings)
+        files = plugin.files
+        unedited = plugin.unedited
+        advice = plugin.advice
     if not uninstall:
         warn(_dropped_flags(conf, settings))
+        if not job_submit and state_path(conf).exists():
+            warn(["the hooks were installed with --job-submit. Give it again to keep it"])
         if include and not is_included(conf):
             advice = f"End slurm.conf with: Include {HOOKS_FILE}\n{advice}"
-    install_files(files, dry_run, as_json, advice, unedited_texts(path))
+    install_files(files, dry_run, as_json, advice, unedited)
 
 
 def _dropped_flags(conf: SlurmConf, settings: HookSettings) -> Iterator[str]:
