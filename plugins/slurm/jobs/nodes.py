@@ -31,6 +31,7 @@ class SlurmNode(NamedTuple):
     gres: tuple[GresEntry, ...]
     partitions: tuple[str, ...]
     release: Release | None  # of its slurmd, once that has registered
+    hostname: str = ""  # NodeHostName, which is what the machine calls itself
 
     @property
     def cpus_per_core(self) -> int:
@@ -83,4 +84,5 @@ def _parse_node(record: str) -> SlurmNode:
         gres=parse_gres_entries(fields.get("Gres", ""))[0],
         partitions=tuple(name for name in fields.get("Partitions", "").split(",") if name),
         release=Release(int(version[1]), int(version[2])) if version else None,
+        hostname=fields.get("NodeHostName", ""),
     )

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 import time
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from shlex import join
+from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.records import to_json
 from rverify.base.text import quoted
 from rverify.formats.messages import Json, write_why
 from rverify.placement.report.history import History, Window
-from rverify.placement.report.overview import metrics_of, overview_of
+from rverify.placement.report.overview import Overview, metrics_of, overview_of
+from rverify.placement.report.records import Status
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf, find_conf
 from rverify.plugins.slurm.hooks.wiring import readable_topology
 from rverify.plugins.slurm.jobs.cluster import ClusterState
+from rverify.plugins.slurm.jobs.to_r import by_host
 from rverify.plugins.slurm.watch.history import read_history
+from rverify.plugins.slurm.watch.measured import LocalReadings
 from rverify.plugins.slurm.watch.reporter import SlurmReporter
 from rverify.topology.directory import TopologyDirectory
 from rverify.topology.reader import load_topology
@@ -30,6 +35,11 @@ def slurm_manages_cluster(env: Mapping[str, str]) -> bool:
     return "SLURM_JOB_ID" in env or (find_conf(env) is not None and not os.path.exists(_SYSTEM_FLUX_SOCKET))
 
 
+class _Snapshot(NamedTuple):
+    reporter: SlurmReporter
+    local_readings: LocalReadings
+
+
 class SlurmService:
     """The backend of `status`, `why` and the other operator's commands under Slurm. Slurm's clients run in `env`."""
 
@@ -38,22 +48,21 @@ class SlurmService:
 
     def ask(self, question: str, arguments: Json) -> Json:
         """Answer a question, such as "status" or "why", from a new snapshot of the cluster."""
-        reporter = self._reporter()
         hosts = arguments.get("hosts")
         max_jobs = arguments.get("max_jobs")
         reply: Json
         if question == "status":
-            reply = to_json(reporter.status(hosts, max_jobs))
+            reply = to_json(self._status(hosts, max_jobs))
         elif question == "overview":
-            reply = to_json(overview_of(reporter.status(hosts, max_jobs), max_jobs))
+            reply = to_json(_overview(self._status(hosts, max_jobs), max_jobs))
         elif question == "figures":
-            reply = to_json(metrics_of(reporter.status(hosts)))
+            reply = to_json(metrics_of(self._status(hosts, None)))
         elif question == "why":
-            reply = write_why(reporter.why(arguments["job"]))
+            reply = write_why(self._snapshot().reporter.why(arguments["job"]))
         elif question == "topology":
-            reply = reporter.nodes(arguments["host"])[0].topology.to_dict()
+            reply = self._snapshot().reporter.nodes(arguments["host"])[0].topology.to_dict()
         elif question == "draining":
-            reply = {"jobs": [label for usage in reporter.nodes(hosts) for label in usage.held]}
+            reply = {"jobs": [label for usage in self._snapshot().reporter.nodes(hosts) for label in usage.held]}
         else:
             raise InputError(f"Slurm cannot answer {quoted(question)}")
         return reply
@@ -74,12 +83,26 @@ class SlurmService:
         """Return the jobs that ran within `window`, from Slurm's accounting."""
         return read_history(self._env, window, with_requests)
 
-    def _reporter(self) -> SlurmReporter:
+    def _status(self, hosts: str | None, max_jobs: int | None) -> Status:
+        reporter, local_readings = self._snapshot()
+        return local_readings.added_to(reporter.status(hosts, max_jobs))
+
+    def _snapshot(self) -> _Snapshot:
         path = find_conf(self._env)
         conf = SlurmConf(path) if path else None
         state = ClusterState.query(self._env)
-        topologies = _topologies_of_hooks(conf) if conf else None
-        return SlurmReporter(state, conf, topologies, time.time())
+        dumps = by_host(_topologies_of_hooks(conf) if conf else None)
+        local_readings = LocalReadings(state, self._env, dumps)
+        topologies = ChainMap(local_readings.topologies, dumps)  # type: ignore[arg-type]  # it is only read
+        return _Snapshot(SlurmReporter(state, conf, topologies, time.time()), local_readings)
+
+
+def _overview(status: Status, max_rows: int | None) -> Overview:
+    """Condense a status as usual, but list the measured GPUs, which are this node's, however large the cluster is."""
+    overview = overview_of(status, max_rows)
+    listed = {(gpu.rank, gpu.id) for gpu in overview.status.gpus}
+    gpus = [gpu for gpu in status.gpus if gpu.measured or (gpu.rank, gpu.id) in listed]
+    return overview._replace(status=overview.status._replace(gpus=gpus))
 
 
 def _topologies_of_hooks(conf: SlurmConf) -> Topologies:
