@@ -15,7 +15,7 @@ class AccountedCluster(SlurmCluster):
     _PROGRAMS = (*SlurmCluster._PROGRAMS, "slurmdbd", "mariadbd")
 
     def _write_config(self):
-        self._settings = {**SETTINGS, "AccountingStoragePass": f"{self.folder}/munge.socket"}
+        self._settings = {**SETTINGS, **self._settings, "AccountingStoragePass": f"{self.folder}/munge.socket"}
         super()._write_config()
         settings = f"""AuthInfo=socket={self.folder}/munge.socket DbdHost=localhost DbdAddr=127.0.0.1 SlurmUser=root
             PidFile={self.folder}/dbd.pid StorageType=accounting_storage/mysql StorageHost=127.0.0.1 StorageUser=root"""

@@ -20,8 +20,9 @@ from rverify.base.schema import Schema, keyed_error
 from rverify.base.text import quoted, suggestion
 from rverify.binding.nics import MaxHca
 from rverify.formats.dates import SUBMIT, DateError, Submit, seconds_from_start
-from rverify.formats.sacct import Accounting, is_sacct, parse_sacct
+from rverify.formats.sacct import Accounting, parse_sacct
 from rverify.formats.sacct_replay import replay
+from rverify.formats.sacct_table import is_sacct
 from rverify.formats.spreadsheet import Table, are_day_numbers, are_parts_of_days, read_table
 from rverify.placement.model.gpu_requests import parse_fraction, parse_models
 from rverify.placement.model.job import DEFAULT_PRIORITY, Job

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.text import plural, quoted
-from rverify.formats.sacct import Accounting, SacctJob, Tres
+from rverify.formats.sacct import NO_GPUS_RECORDED, Accounting, SacctJob
+from rverify.formats.sacct_values import Tres
 from rverify.placement.model.gpu_requests import is_of_model, matches_model, model_of
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import Node
@@ -21,7 +22,7 @@ from rverify.placement.simulate.entry import JobEntry
 from rverify.topology.mig import card_in, profile_in
 from rverify.topology.model import Topology
 
-_MPS_PER_GPU = 100  # the usual count in gres.conf, which makes a job's count a percentage
+MPS_PER_GPU = 100  # the usual count in gres.conf, which makes a job's count a percentage
 _FIRST_HOST = re.compile(r"([^,\[]*)(?:\[([0-9]+)[^\]]*\]([^,\[]*))?")  # prefix, first number, suffix
 _MAX_COUNT = 100_000_000
 
@@ -45,8 +46,8 @@ def replay(
     """
     records = accounting.jobs
     if not records:
-        cause = "lists no job that has started. By default sacct shows only your own, of today: add -a and -S"
-        raise InputError(cause, accounting.source)
+        cause = "; ".join(accounting.warnings) or "by default sacct shows only your own, of today: add -a and -S"
+        raise InputError(f"lists no job that has started; {cause}", accounting.source)
     threads = [cpus_per_core] * len(records) if cpus_per_core else _infer_cpus_per_core(records, nodes)
     gpu_types = _GpuTypes(nodes, policies)
     cached_request_of = cache(request_of)
@@ -86,7 +87,7 @@ def request_of(held: Tres, step_tasks: int, cpus_per_core: int, models: tuple[st
     task_slots = nodes * ceil(tasks / nodes)
     gpu_fraction = None
     if held.mps and not held.shards:
-        gpu_fraction = min(held.mps / nodes / _MPS_PER_GPU, 1)
+        gpu_fraction = min(held.mps / nodes / MPS_PER_GPU, 1)
     return Request.of(
         nodes=nodes,
         tasks=tasks if tasks > nodes else None,
@@ -215,12 +216,13 @@ def _record_warnings(accounting: Accounting) -> Iterator[str]:
     """Yield warnings about jobs that were left out, and about columns that the file lacks."""
     if accounting.never_started:
         yield f"left out {plural(accounting.never_started, 'record')} of jobs that never started"
-    if not accounting.has_allocations:
+    yield from accounting.warnings
+    if "alloctres" not in accounting.columns:
         yield "it has no column AllocTRES, so jobs hold what they asked for, memory too. Slurm often gives more"
     if accounting.jobs[0].arrival is None:
         yield "it has no column Submit, so all jobs arrive at once"
-    if not any(job.held.gpus or job.held.shards or job.held.mps for job in accounting.jobs):
-        yield "no job holds a GPU. Slurm records them only with AccountingStorageTRES=gres/gpu"
+    if not any(job.has_gpus for job in accounting.jobs):
+        yield NO_GPUS_RECORDED
 
 
 def _type_warnings(records: Sequence[SacctJob], gpu_types: _GpuTypes) -> Iterator[str]:

@@ -201,12 +201,17 @@ def test_what_is_assumed_is_said(text, said):
         (f"{HEAD}\n", "lists no job"),
         ("JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n1|a|b|c|1|FAILED|1:0\n", "lacks the column"),
         ("JobID  Elapsed  AllocTRES\n-----  -------  ---------\n1  00:01:00  billing=+\n", "Add -P"),
+        ("User|Elapsed|AllocTRES\nann|60|cpu=1\n", "lacks the column JobID"),
+        (f"{HEAD}\n1.2E+07{ROW[1:]}", "rounded the job id"),
+        (f"{HEAD}\n{ROW.replace('2026-03-01T08:00:00', '1.77E+09')}", "rounded the time"),
+        (f"{HEAD}\n{ROW.replace('01:00:00', '4.17E-02')}", "number of days"),
+        (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=1.5E+00')}", "expected a count"),
         (f"{HEAD}\n{ROW[:20]}", "2: the row has 3 fields"),
         (f"{HEAD}\n{ROW.replace('2026-03-01T08:00:00', 'Ystday 08:00')}", "SLURM_TIME_FORMAT"),
         (f"{HEAD}\n{ROW.replace('2026-03-01T', '01/03/2026 ')}", "2: submit: expected a time"),
         (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=many')}", "2: alloctres: expected a count"),
         (f"{HEAD}\n{ROW.replace('gpu=1', 'gpu=9P')}", "2: the job has more than"),
-        (f"{HEAD}\n{ROW.rpartition('|')[0]}|", "AllocTRES is empty"),
+        (f"{HEAD}\n{ROW.rpartition('|')[0]}|", "lists no job.*no resources: job 1 "),
     ],
 )
 def test_bad_records(tmp_path, text, cause):
@@ -227,6 +232,79 @@ def test_bad_records(tmp_path, text, cause):
 )
 def test_records_as_people_save_them(tmp_path, text):
     assert load_jobs(write(tmp_path / "saved", text)) == load_jobs(write(tmp_path / "clean", f"{HEAD}\n{ROW}\n"))
+
+
+DELIMITERS = ["|#", "||", " | ", ",", ", ", ";", "\t", "\t\x1f", "^|^", "☃", ":", " ", "/", "<SEP>", "xXx", "#", "\\"]
+
+
+@pytest.mark.parametrize("delimiter", DELIMITERS)
+@pytest.mark.parametrize("name", ["advised.txt", "usual.txt", "trailing-bar.txt"])
+def test_any_delimiter(name, delimiter):
+    text = recorded("25.11", name).replace("no|gpu", "no-gpu")
+    assert parse_sacct(text.replace("|", delimiter), "-") == parse_sacct(text, "-")
+
+
+@pytest.mark.parametrize("delimiter", [",", ":", " "])
+def test_values_that_hold_the_delimiter_unquoted(delimiter):
+    head = "JobName|AllocTRES|ReqTRES|JobID|NodeList|State|Flags|User|Timelimit|Elapsed"
+    tres = "cpu=4,mem=8G,node=3,billing=4,gres/gpu=3,gres/gpu:t4=3|cpu=3,node=3"  # in the order of old releases
+    text = f"{head}\nlr 1,b:2|{tres}|7_1|n[1,3],big2|CANCELLED by 0|SchedMain,StartReceived|ann|1-00:00:00|00:10:00\n"
+    assert parse_sacct(text.replace("|", delimiter), "-") == parse_sacct(text, "-")
+
+
+def test_a_comma_is_taken_for_the_job_names_before_it_is_taken_for_a_lists():
+    text = "JobID,JobName,User,Partition,NodeList,Elapsed,AllocTRES\n1,a,b,ann,gpu,n1,60,cpu=1\n"
+    assert [(job.user, job.partition) for job in parse_sacct(text, "-").jobs] == [("ann", "gpu")]
+    text = "JobID,Partition,State,Elapsed,AllocTRES\n1,gpu,cpu,PENDING,0,\n"
+    assert parse_sacct(text, "-").never_started == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "1.2E+01|3.6E+03|1E+00|1.772352000E+09|cpu=2E+00,gres/gpu=1E+00,mem=8.192e+03",
+        "1,2E+01|3,60E+03|1,00E+00|1772352000.0|cpu=2.0,gres/gpu=1.00,mem=8E+00G",
+        "12|3,600|1.0|1772352000|cpu=+2,gres/gpu=1,mem=8gb",
+        "12|3600.0|1|1772352000|cpu=2,gres/gpu=1,mem=8388608K",
+    ],
+)
+def test_other_forms_of_numbers(row):
+    head = "JobID|ElapsedRaw|NNodes|Start|AllocTRES\n"
+    assert parse_sacct(head + row, "-") == parse_sacct(f"{head}12|3600|1|1772352000|cpu=2,gres/gpu=1,mem=8G", "-")
+
+
+@pytest.mark.parametrize(
+    ("rows", "elapsed", "advises_d"),
+    [
+        ("7|REQUEUED|60 7|REQUEUED|60 7|COMPLETED|30", [60, 60, 30], False),
+        ("7|PREEMPTED|60 7|NODE_FAIL|10 7|RUNNING|30", [60, 10, 30], False),
+        ("7||60 7||90", [60, 90], False),
+        ("7|COMPLETED|60 7|COMPLETED|60", [60], False),
+        ("7|REQUEUED|60 7|REQUEUED|60 7|RUNNING|5 HEAD 7|REQUEUED|60 7|FAILED|30", [60, 60, 30], False),
+        ("7||60 HEAD 7||90", [90], False),
+        ("7|REQUEUED|60", [60], True),
+    ],
+)
+def test_each_run_counts_once_even_without_times(rows, elapsed, advises_d):
+    lines = ["JobID|State|Elapsed|AllocTRES" if row == "HEAD" else f"{row}|cpu=1" for row in f"HEAD {rows}".split()]
+    accounting = parse_sacct("\n".join(lines), "-")
+    assert ([job.elapsed for job in accounting.jobs], "-D" in str(accounting.warnings)) == (elapsed, advises_d)
+
+
+def test_restarts_show_that_runs_are_hidden():
+    (warning,) = parse_sacct(table("Restarts|AllocTRES", "0|cpu=1", "2|cpu=1"), "-").warnings
+    assert "requeued job 2. To count each, add -D" in warning
+
+
+def test_joined_outputs_may_have_other_columns():
+    jobs = parse_sacct(f"{HEAD}\n{ROW}\nAllocTRES;Elapsed;JobID\ncpu=3;60;2\n", "-").jobs
+    assert [(job.id, job.held.cpus) for job in jobs] == [("1", 2), ("2", 3)]
+
+
+def test_a_record_without_resources_is_named_and_stops_nothing():
+    jobs, warnings = replayed(table("AllocTRES", "cpu=2,gres/gpu=1", "", "billing=1", "cpu=2"))
+    assert [entry.job.name for entry in jobs] == ["1", "4"]
+    assert "left out, since sacct shows no resources: jobs 2 (line 3), 3 (line 4)" in warnings
 
 
 @pytest.mark.parametrize(("limit", "is_warned"), [(1, True), (2, False)])

@@ -10,7 +10,7 @@ from pathlib import Path
 from accounted_cluster import AccountedCluster
 
 from rverify import Card, Machine, synthesize
-from rverify.formats.sacct import COLUMNS
+from rverify.formats.sacct_table import COLUMNS
 
 MACHINE = Machine(2, 8, 2, cards=[Card(0, model="T4"), Card(0, model="T4"), Card(1, model="A100")])
 POLICY = {"mode": "priority", "nodes": [{"gpus": [{"max_sessions": 4}]}]}

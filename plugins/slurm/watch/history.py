@@ -5,42 +5,47 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 from rverify.base.errors import UnavailableError
-from rverify.base.text import plural
-from rverify.formats.history import job_list_keys
-from rverify.formats.sacct import COLUMNS, SacctJob, parse_sacct
-from rverify.formats.sacct_replay import first_host, request_of, types_of
-from rverify.placement.model.job import Job
-from rverify.placement.report.history import HeldGpu, History, PastJob, Window
+from rverify.formats.sacct import SacctJob, parse_sacct
+from rverify.formats.sacct_history import NodeFacts, history_of
+from rverify.formats.sacct_replay import first_host
+from rverify.formats.sacct_table import COLUMNS
+from rverify.placement.report.history import History, Window
 from rverify.plugins.slurm.jobs.nodes import SlurmNode, parse_nodes
 from rverify.plugins.slurm.jobs.scontrol import run_client, scontrol
 
 _TIMEOUT_SECONDS = 600
 _EARLIEST_TIME = 86400  # sacct reads the time 0 as "not given"
-_UNFINISHED_STATES = ("RUNNING", "SUSPENDED")
 
 
 def read_history(env: Mapping[str, str], window: Window, with_requests: bool) -> History:
     """Return the jobs that ran within `window`. `with_requests` adds what it takes to replay each one."""
-    now = time.time()
-    records = parse_sacct(_run_sacct(env, window, with_steps=with_requests), "sacct").jobs
-    needs_nodes = with_requests or any(map(_has_shares, records))
+    accounting = parse_sacct(_run_sacct(env, window), "sacct")
+    needs_nodes = with_requests or any(job.held.shards or job.held.mps for job in accounting.jobs)
     nodes = parse_nodes(scontrol(["--all", "show", "node"], env)) if needs_nodes else {}
-    jobs = (_past_job(record, nodes.get(first_host(record.hosts)), with_requests) for record in records)
-    in_window = [job for job in jobs if window.overlaps(job.start, job.end)]
-    return History(in_window, now, list(_notes(records, nodes)))
+    facts_by_host = {host: _facts(node) for host, node in nodes.items()}
+
+    def facts_of(job: SacctJob) -> NodeFacts:
+        return facts_by_host.get(first_host(job.hosts), NodeFacts())
+
+    why_unknown = "Their nodes no longer have any"
+    return history_of(accounting, window, facts_of, why_unknown, with_requests=with_requests, is_live=True)
 
 
-def _run_sacct(env: Mapping[str, str], window: Window, with_steps: bool) -> str:
+def _facts(node: SlurmNode) -> NodeFacts:
+    """Describe a node. The shares of a GPU are the node's mean, since sacct does not say which GPU a job was on."""
+    gpus = node.gres_count("gpu") or 1
+    return NodeFacts(node.gres_count("shard") / gpus, node.gres_count("mps") / gpus, node.cpus_per_core)
+
+
+def _run_sacct(env: Mapping[str, str], window: Window) -> str:
     program = shutil.which("sacct", path=env.get("PATH", os.defpath))
     if program is None:
         raise UnavailableError("there is no `sacct` on PATH")
     # Without --duplicates, sacct hides the earlier runs of a requeued job.
-    command = [program, "--allusers", "--duplicates", "--parsable2", f"--format={COLUMNS},State,Partition"]
-    if not with_steps:
-        command.append("--allocations")
+    command = [program, "--allusers", "--duplicates", "--parsable2", "--noconvert", f"--format={COLUMNS}"]
     command.append(f"--starttime={_utc(window.since or 0)}")
     if window.until is not None:
         command.append(f"--endtime={_utc(window.until + 1)}")
@@ -56,61 +61,3 @@ def _run_sacct(env: Mapping[str, str], window: Window, with_steps: bool) -> str:
 
 def _utc(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(max(seconds, _EARLIEST_TIME)))
-
-
-def _has_shares(record: SacctJob) -> bool:
-    return bool(record.held.shards or record.held.mps)
-
-
-def _past_job(record: SacctJob, node: SlurmNode | None, with_request: bool) -> PastJob:
-    """Convert one of sacct's jobs. `node` is its first node, if the cluster still has that."""
-    request_keys = {}
-    if with_request:
-        cpus_per_core = node.cpus_per_core if node else 1
-        request = request_of(record.held, record.tasks, cpus_per_core, types_of(record))
-        request_keys = job_list_keys(Job("", request, record.id))
-    start = record.start or 0
-    end = None if record.state in _UNFINISHED_STATES else start + record.elapsed
-    gpus = list(_held_gpus(record, node))
-    preempted = record.state == "PREEMPTED"
-    return PastJob(record.id, record.user, record.partition, record.arrival, start, end, gpus, preempted, request_keys)
-
-
-def _held_gpus(record: SacctJob, node: SlurmNode | None) -> Iterator[HeldGpu]:
-    """Yield how many GPUs of each type a job held. sacct has only counts, and types if the accounting tracks them."""
-    held = record.held
-    if held.shards:
-        count = held.shards
-        gpus_per_unit = _gpus_per_share("shard", node)
-    elif held.mps:
-        count = held.mps
-        gpus_per_unit = _gpus_per_share("mps", node)
-    else:
-        count = held.gpus
-        gpus_per_unit = 1
-    untyped = count - sum(amount for _, amount in held.by_type)
-    for model, amount in (*held.by_type, (None, untyped)):
-        if amount > 0 and gpus_per_unit:
-            yield HeldGpu(amount * gpus_per_unit, model=model)
-
-
-def _gpus_per_share(share_name: str, node: SlurmNode | None) -> float:
-    """Return the fraction of a GPU that one shard or MPS share is, or 0 if the node no longer has such shares.
-
-    This is the node's mean, since sacct does not say which GPU the job was on.
-    """
-    if node is None or not node.gres_count(share_name):
-        return 0
-    return node.gres_count("gpu") / node.gres_count(share_name)
-
-
-def _notes(records: Sequence[SacctJob], nodes: Mapping[str, SlurmNode]) -> Iterator[str]:
-    """Yield the notes, printed with the usage report, on what Slurm's accounting does not record."""
-    shared = [record for record in records if _has_shares(record)]
-    left_out = [record for record in shared if not any(_held_gpus(record, nodes.get(first_host(record.hosts))))]
-    if left_out:
-        yield f"left out: the shards or MPS shares of {plural(len(left_out), 'job')}, whose nodes no longer have any"
-    if shared or any(record.held.gpus for record in records):
-        yield "Slurm records a GPU's type, but not which GPU it was, its locality or its use"
-    elif records:
-        yield "no job holds a GPU. Slurm records them only with AccountingStorageTRES=gres/gpu"

@@ -14,7 +14,7 @@ from rverify.cli.render.canvas import FAINT, JOB_COLOURS, Canvas, Point
 from rverify.cli.render.terminal import table
 from rverify.placement.report.usage import Holding, Usage, UsageRow
 
-_LABEL_FOR_MISSING_KEY = {"user": "(unknown)", "type": "(no type)", "gpu": "(any GPU)"}
+_LABEL_FOR_MISSING_KEY = {"user": "(unknown)", "account": "(no account)", "type": "(no type)", "gpu": "(any GPU)"}
 
 # The image, and the edges of the plot within it, in pixels. The legend is to the right of the plot.
 _WIDTH = 980
@@ -40,23 +40,30 @@ class _Band(NamedTuple):
 def usage_text(usage: Usage) -> str:
     """Return the report as a table. The columns for hosts and for measurements appear only if some row has them."""
     if not usage.rows:
-        return "No job ran in that time." if usage.since or usage.until else "No job has run."
+        subject = "No job with GPUs" if usage.by in ("gpu", "job") else "No job"
+        return f"{subject} ran in that time." if usage.since or usage.until else f"{subject} has run."
     total_gpu_seconds = sum(row.gpu_seconds for row in usage.rows)
     has_hosts = any(row.gpu and row.gpu.host for row in usage.rows)
+    has_accounts = any(row.job and row.job.account for row in usage.rows)
     has_measurements = any(row.measured_gpu_seconds for row in usage.rows)
 
     header = [usage.by.upper()]
     if has_hosts:
         header += ["HOST", "ID", "MODEL"]
-    header += ["JOBS", "GPU-TIME", "SHARE", "MEAN-WAIT", "MAX-WAIT", "LOCAL", "PREEMPTED"]
+    if usage.by == "job":
+        header += ["USER", "ACCOUNT"] if has_accounts else ["USER"]
+    header.append("RUNS" if usage.by == "job" else "JOBS")
+    header += ["GPU-TIME", "SHARE", "MEAN-WAIT", "MAX-WAIT", "LOCAL", "PREEMPTED"]
     if has_measurements:
-        header += ["BUSY", "MEMORY"]
+        header += ["BUSY", "MEMORY", "IDLE", "MEASURED"]
 
     rows = []
     for row in usage.rows:
         cells: list[object] = [row.key or _LABEL_FOR_MISSING_KEY[usage.by]]
         if has_hosts:
             cells += [row.gpu.host, row.gpu.id, row.gpu.model] if row.gpu else [None, None, None]
+        if row.job:
+            cells += [row.job.user, row.job.account] if has_accounts else [row.job.user]
         cells += [
             f"{row.jobs:,}",
             _format_gpu_time(row.gpu_seconds),
@@ -69,6 +76,8 @@ def usage_text(usage: Usage) -> str:
         if has_measurements:
             cells.append(None if row.mean_utilization is None else f"{row.mean_utilization:.0f}%")
             cells.append(None if row.mean_memory is None else format_size(round(row.mean_memory)))
+            cells.append(None if row.idle_gpu_seconds is None else _format_gpu_time(row.idle_gpu_seconds))
+            cells.append(f"{row.measured_gpu_seconds / row.gpu_seconds:.0%}" if row.gpu_seconds else None)
         rows.append(cells)
     return table(header, rows)
 

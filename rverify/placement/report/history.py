@@ -9,7 +9,10 @@ from typing import Any, NamedTuple, Optional
 
 
 class MeanUse(NamedTuple):
-    """The GPU driver's readings of a whole GPU, averaged over the time for which a job held it and it was measured."""
+    """The GPU driver's readings of a whole GPU, averaged over the time for which a job held it and it was measured.
+
+    Slurm's readings are of the job's own processes, and its utilization is of the part of the GPU that the job held.
+    """
 
     seconds: float  # the length of that time
     utilization: Optional[float] = None  # percent
@@ -45,6 +48,7 @@ class PastJob(NamedTuple):
     gpus: Sequence[HeldGpu] = ()
     preempted: bool = False
     asked: Mapping[str, Any] = {}  # its request, in the keys of a job list; filled only if the caller wants requests
+    account: Optional[str] = None  # Slurm's
 
 
 class Window(NamedTuple):

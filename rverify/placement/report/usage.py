@@ -1,4 +1,4 @@
-"""Add up a history of jobs by user, by GPU or by job type, for `rverify usage`."""
+"""Add up a history of jobs by user, account, job, GPU or job type, for `rverify usage`."""
 
 # Annotations here are read at run time, which Python 3.9 cannot do with `X | None`.
 import statistics
@@ -9,7 +9,7 @@ from typing import NamedTuple, Optional
 
 from rverify.placement.report.history import HeldGpu, History, MeanUse, PastJob, Window
 
-GROUPINGS = ("user", "gpu", "type")
+GROUPINGS = ("user", "account", "job", "gpu", "type")
 
 
 class GpuName(NamedTuple):
@@ -23,14 +23,21 @@ class GpuName(NamedTuple):
     model: Optional[str]
 
 
-class UsageRow(NamedTuple):
-    """The figures for one user, GPU or job type. A figure is None if the records do not give it.
+class JobOwner(NamedTuple):
+    """Whose job a row is."""
 
-    Each field name is a key of the JSON.
+    user: Optional[str]
+    account: Optional[str]
+
+
+class UsageRow(NamedTuple):
+    """The figures for one user, account, job, GPU or job type.
+
+    A figure is None if the records do not give it. Each field name is a key of the JSON.
     """
 
-    key: Optional[str]  # the user, GPU or job type; None where that is unknown
-    jobs: int
+    key: Optional[str]  # what the row is of; None where that is unknown
+    jobs: int  # each run counts
     gpu_seconds: float
     mean_wait: Optional[float]
     median_wait: Optional[float]
@@ -41,6 +48,8 @@ class UsageRow(NamedTuple):
     mean_utilization: Optional[float]  # percent
     mean_memory: Optional[float]  # bytes
     gpu: Optional[GpuName] = None  # only in rows by GPU
+    idle_gpu_seconds: Optional[float] = None  # the part of `measured_gpu_seconds` that was not used
+    job: Optional[JobOwner] = None  # only in rows by job
 
 
 class Usage(NamedTuple):
@@ -69,12 +78,24 @@ class Holding(NamedTuple):
 
 
 def usage_of(history: History, by: str, window: Window) -> Usage:
-    """Return the usage within a window, with a row for each user, GPU or job type, as `by` says."""
+    """Return the usage within a window, with a row for each user, account or whatever else `by` says."""
     rows = []
     for key, holdings in holdings_by(history, by, window).items():
-        rows.append(_usage_row(key, holdings, _latest_name(holdings) if by == "gpu" else None))
+        row = _usage_row(key, holdings)
+        if by == "gpu":
+            row = row._replace(gpu=_latest_name(holdings))
+        elif by == "job":
+            job = holdings[0].job
+            row = row._replace(job=JobOwner(job.user, job.account))
+        rows.append(row)
     rows.sort(key=lambda row: (-row.gpu_seconds, row.key or ""))
     return Usage(1, by, window.since, window.until, rows, history.notes)
+
+
+def most_idle_first(usage: Usage) -> Usage:
+    """Return a report with its rows sorted by idle GPU time. Those that were not measured come last."""
+    rows = sorted(usage.rows, key=lambda row: (row.idle_gpu_seconds is None, -(row.idle_gpu_seconds or 0)))
+    return usage._replace(rows=rows)
 
 
 def holdings_by(history: History, by: str, window: Window) -> dict[Optional[str], list[Holding]]:
@@ -84,11 +105,13 @@ def holdings_by(history: History, by: str, window: Window) -> dict[Optional[str]
     gpu_keys = _GpuKeys(history.jobs) if by == "gpu" else None
     holdings: dict[Optional[str], list[Holding]] = defaultdict(list)
     for job in history.jobs:
+        if by == "job" and not job.gpus:
+            continue
         job_end = history.time if job.end is None else job.end
         start = max(job.start, since)
         end = max(min(job_end, until), start)
         if gpu_keys is None:
-            key = job.user if by == "user" else job.type
+            key = {"user": job.user, "account": job.account, "job": job.id, "type": job.type}[by]
             holdings[key].append(Holding(job, job.gpus, start, end))
             continue
         gpus_by_key: dict[Optional[str], list[HeldGpu]] = defaultdict(list)
@@ -141,7 +164,7 @@ def _latest_name(holdings: Sequence[Holding]) -> GpuName:
     return GpuName(gpu.host, gpu.id, gpu.pci, gpu.partition, gpu.uuid, gpu.model)
 
 
-def _usage_row(key: Optional[str], holdings: Sequence[Holding], gpu_name: Optional[GpuName]) -> UsageRow:
+def _usage_row(key: Optional[str], holdings: Sequence[Holding]) -> UsageRow:
     waits = []
     all_local = []  # for each job whose locality is known
     for holding in holdings:
@@ -154,6 +177,7 @@ def _usage_row(key: Optional[str], holdings: Sequence[Holding], gpu_name: Option
     measured = list(_measured_use(holdings))
     utilizations = [(use.seconds, use.utilization) for use in measured if use.utilization is not None]
     memories = [(use.seconds, use.memory) for use in measured if use.memory is not None]
+    idle_seconds = fsum(seconds * (1 - utilization / 100) for seconds, utilization in utilizations)
     return UsageRow(
         key=key,
         jobs=len(holdings),
@@ -166,7 +190,7 @@ def _usage_row(key: Optional[str], holdings: Sequence[Holding], gpu_name: Option
         measured_gpu_seconds=round(fsum(use.seconds for use in measured), 3),
         mean_utilization=_weighted_mean(utilizations),
         mean_memory=_weighted_mean(memories),
-        gpu=gpu_name,
+        idle_gpu_seconds=round(idle_seconds, 3) if utilizations else None,
     )
 
 
