@@ -11,15 +11,18 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.files import FilePath
+from rverify.base.text import named_ids
 from rverify.formats.batch_options import BatchOptions
 from rverify.formats.policy_flags import PolicyFlags
 from rverify.local.client.caller_policy import read_caller_policy
 from rverify.local.client.enclosing_job import find_enclosing_job
-from rverify.local.client.lookup import first_unused_number
+from rverify.local.client.lookup import find_dependency, first_unused_number
 from rverify.local.client.node_choice import choose_node
+from rverify.local.client.outer_environment import outer_environment
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.submission import CallerPolicy, Submission
+from rverify.local.store.dependencies import Dependency
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.locations import STATE_DIR_VARIABLE, default_state_dir
 from rverify.local.store.saved_run import RerunOf, SavedRun
@@ -67,7 +70,7 @@ class RunOptions(NamedTuple):
 def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str], None]) -> QueueClient:
     """Return a client that is ready to submit jobs with these options. Nothing is queued yet."""
     # 1. Check all that can be checked before a state directory is made.
-    request = _request_of(options)
+    request = request_of(options)
     given_topology = None
     if options.topology:
         from rverify.topology.reader import load_topology  # slow to import, and most runs use the stored node
@@ -80,7 +83,11 @@ def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str
     # 2. Find the ledger and the node: those of the job that the caller runs in, if there is one.
     named = options.state_dir or env.get(STATE_DIR_VARIABLE)
     named_path = Path(named) if named else None
-    enclosing = find_enclosing_job(env, named_path)
+    enclosing = find_enclosing_job(env, named_path, wants_gpus=bool(request.need.gpus))
+    parent = enclosing.parent if enclosing else None
+    outer_cpus = None
+    if parent or not enclosing:
+        env, outer_cpus = outer_environment(env)
     if enclosing:
         ledger = enclosing.ledger
         node = enclosing.node
@@ -94,6 +101,13 @@ def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str
     ledger.health.refresh(node.topology)
     topology = ledger.health.live_topology(node.topology)
     usable = usable_resources(topology, env)
+    withheld = enclosing.description if enclosing else None
+    withheld = withheld or explain_withheld_gpus(topology, usable, env)
+    if outer_cpus:
+        usable = usable._replace(cores=topology.cores_of(outer_cpus))
+    if parent and usable.gpus.mask & ~parent.request.need.gpu_mask:
+        usable = usable._replace(gpus=IdSet.from_mask(usable.gpus.mask & parent.request.need.gpu_mask))
+        withheld = f"This run is within job {parent.id}, whose --gpus leaves it {named_ids('GPU', usable.gpus)}."
     if not enclosing:
         node = node._replace(offer=_offer_of_allocation(ledger.directory, node, policy, usable))
 
@@ -105,13 +119,17 @@ def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str
         pin=options.pin,
         wait=not options.no_wait,
         accessible_gpus=usable.accessible,
-        withheld=enclosing.description if enclosing else explain_withheld_gpus(topology, usable, env),
+        withheld=withheld,
         enclosing_rules=enclosing.rules if enclosing else None,
         enclosing_supervisors=enclosing.supervisors if enclosing else (),
         min_job_number=first_unused_number(ledger.directory),
         batch=options.batch,
         saved_run=_with_policy_file(options.saved_run, policy),
         rerun_of=options.rerun_of,
+        dependencies=_dependencies_of(options, ledger.directory),
+        enclosing_ids=enclosing.job_ids if enclosing else (),
+        parent=parent.id if parent else None,
+        outer_cpus=outer_cpus,
     )
     return QueueClient(ledger, submission, warn)
 
@@ -123,7 +141,15 @@ def _with_policy_file(saved_run: SavedRun | None, policy: CallerPolicy | None) -
     return saved_run
 
 
-def _request_of(options: RunOptions) -> Request:
+def _dependencies_of(options: RunOptions, directory: StateDirectory) -> tuple[Dependency, ...]:
+    """Look up the jobs of --after. As for `wait`, the search starts from the outermost state directory."""
+    if options.batch.after and directory.within:
+        directory = StateDirectory(directory.origin)
+    return tuple(find_dependency(directory, job_id) for job_id in options.batch.after)
+
+
+def request_of(options: RunOptions) -> Request:
+    """Return what the options ask for. Raise InputError if they contradict each other."""
     shares = {"--sessions": options.sessions, "--exclusive": options.exclusive, "--gpu-fraction": options.gpu_fraction}
     given = [flag for flag, value in shares.items() if value]
     if len(given) > 1:
@@ -155,11 +181,12 @@ def _job_template(options: RunOptions, request: Request, topology: Topology, usa
         gpu_mask=ANY if usable.gpus == topology.gpu_ids else usable.gpus.mask,
         core_mask=usable.cores.mask if options.cores else ANY,
     )
+    durations = [seconds for seconds in (options.duration, options.batch.time_limit) if seconds is not None]
     return Job(
         id="",
         request=request._replace(need=need),
         priority=options.priority,
-        duration=options.batch.time_limit if options.duration is None else options.duration,
+        duration=min(durations, default=None),
         preemptible_after=options.preemptible_after,
     )
 

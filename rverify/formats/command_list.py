@@ -3,7 +3,7 @@
 Each line reaches the shell byte for byte, in any locale. A caller does this:
 
     reader = ListReader(path)
-    lines = reader.read_first()  # waits for one line at least
+    lines = reader.read_first()  # waits for a line
     while not reader.is_at_end:
         lines += reader.read()  # never waits
     if reader.error: ...  # the lines before the bad one are good
@@ -16,6 +16,7 @@ import os
 import select
 import stat
 import time
+from math import inf
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
@@ -58,8 +59,10 @@ class ListReader:
         self.error: InputError | None = None  # the bad line or failed read that ended the list early
         self._line_count = 0
         self._unfinished_line = b""
+        self._has_read = False
         try:
-            self._descriptor = os.dup(0) if os.fspath(path) == "-" else os.open(path, os.O_RDONLY)
+            # Without O_NONBLOCK, opening a named pipe would wait for its writer.
+            self._descriptor = os.dup(0) if os.fspath(path) == "-" else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             raise self._unreadable(error) from None
 
@@ -67,21 +70,15 @@ class ListReader:
         """Return the descriptor, which is readable when `read` has more to give. It is closed at the end."""
         return self._descriptor
 
-    def read_first(self) -> list[ListLine]:
-        """Return all the lines of a file, or wait for the first ones of a pipe. There are none if the list is empty.
+    def read_first(self, timeout: float = inf) -> list[ListLine]:
+        """Return all the lines of a file, or wait up to `timeout` seconds for the first ones of a pipe.
 
         Raise InputError if any of them is bad, so that a file with a bad line runs nothing.
         """
-        data = self._read_piece()
-        require_uncompressed(data, self.source)
-        is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
-        if is_file or b"\0" in data or data.startswith(_UTF_16_MARKS):  # UTF-16 cannot be split before it is decoded
-            lines = self._lines_of(self._read_whole(data))
-            lines += self._lines_of(b"")
-        else:
-            lines = self._lines_of(data)
-        while not lines and not self.is_at_end:
-            lines = self.read(timeout=None)
+        lines: list[ListLine] = []
+        deadline = time.monotonic() + timeout
+        while not lines and not self.is_at_end and time.monotonic() < deadline:
+            lines = self.read(timeout=_SECONDS_FOR_A_SHORT_LIST)
         # A short list from `cat` or a loop is all there in a moment, and is then checked as a file is.
         deadline = time.monotonic() + _SECONDS_FOR_A_SHORT_LIST
         while not self.is_at_end and len(lines) < _MAX_SHORT_LIST and time.monotonic() < deadline:
@@ -92,25 +89,33 @@ class ListReader:
 
     def read(self, timeout: float | None = 0) -> list[ListLine]:
         """Return the lines that have arrived since the last call. Wait up to `timeout` seconds for more input."""
-        if self.is_at_end:
-            return []
-        poller = select.poll()
-        poller.register(self._descriptor, select.POLLIN)
-        if not poller.poll(None if timeout is None else timeout * 1000):
+        if self.is_at_end or not self._is_readable(timeout):
             return []
         try:
-            return self._lines_of(self._read_piece())
+            piece = self._read_piece()
+            if not self._has_read:
+                self._has_read = True
+                require_uncompressed(piece, self.source)
+                is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
+                if is_file or b"\0" in piece or piece.startswith(_UTF_16_MARKS):  # UTF-16 is decoded as a whole
+                    return self._lines_of(self._read_whole(piece)) + self._lines_of(b"")
+            return self._lines_of(piece)
         except InputError as error:
             self._end(error)
             return []
+
+    def _is_readable(self, timeout: float | None) -> bool:
+        poller = select.poll()
+        poller.register(self._descriptor, select.POLLIN)
+        return bool(poller.poll(None if timeout is None else timeout * 1000))
 
     def _read_piece(self) -> bytes:
         """Wait for input and return some, or nothing at its end."""
         while True:
             try:
                 return os.read(self._descriptor, _BYTES_PER_READ)
-            except BlockingIOError:  # the caller has handed over a pipe that does not block
-                select.select([self._descriptor], [], [])
+            except BlockingIOError:
+                self._is_readable(None)
             except OSError as error:
                 raise self._unreadable(error) from None
 

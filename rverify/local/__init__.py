@@ -5,7 +5,7 @@ lock. Liveness comes from the kernel (open pipes and sockets), so a job that is 
 
 The modules here are what the commands call:
 
-    run, runner, command_list   `rverify run`
+    run, command_list           `rverify run`, for one command and for a list
     lease                       `rverify.lease`
     job_queue                   the commands on jobs, which it hands to the next four
     listing                     `jobs`
@@ -16,6 +16,9 @@ The modules here are what the commands call:
     service                     `status`, `why`, `drain` and the other commands of an operator
     job_chain                   the jobs around a process, for `check`
     diagnosis                   what `doctor` and `check` learn from a state directory
+
+Both kinds of `run` share `runner`, the event loop; `job_runs`, which ends a command or runs it again; and `detach`.
+`running_list` feeds a list's lines to the queue.
 
 Each package below imports only from the packages that follow it:
 

@@ -65,7 +65,7 @@ def test_no_script_of_a_list_runs_its_next_step(box, how):
         if how == "cancel-after-kill":
             runner.kill()
             runner.wait()
-        box.do("cancel", *range(1, 41))
+        box.do("cancel", 1, *range(3, 42))  # job 2 is the list
     runner.wait(30)
     assert (count(box, "next.*"), box.ask("status")["jobs"]) == (0, [])
 
@@ -79,7 +79,8 @@ def test_ctrl_c_ends_a_bash_script_whose_program_takes_it_calmly(box):
         assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGINT
     status = box.ask("status")
     assert (count(box, "next.*"), status["jobs"]) == (0, [])
-    assert {(job["state"], job["exit_status"]) for job in status["finished"]} == {("cancelled", 143)}
+    endings = sorted((job["state"], job["exit_status"]) for job in status["finished"])
+    assert endings == [("cancelled", 130)] + [("cancelled", 143)] * 4  # the list, and its lines
 
 
 def test_a_second_ctrl_c_kills_what_survives_the_first(box):
@@ -197,7 +198,7 @@ def test_cancelling_a_line_ends_its_daemon_and_no_other(box):
     box.spawn("--each", write(box.folder / "list", "\n".join(lines)))
     box.await_up("a")
     box.await_up("b")
-    box.do("cancel", 2)
+    box.do("cancel", box.job("list:2")["id"])
     box.open("go")
     box.do("wait", 1)
     assert running_on(box) == {"list:1": [0]}

@@ -94,11 +94,12 @@ def test_a_list_says_which_lines_failed(box):
     text = "\ufeff# a comment\r\necho 'a  b' $RVERIFY_JOB_ID\r\n\r\n  exit 3\r\ncat\r\n-x\r\nkill -9 $$"
     done = box.run(*ONE_GPU, "--each", write(box.folder / "list", text), stdin="not for the jobs", status=1)
     assert done.stdout == "a  b 1\n"
-    assert done.stderr.splitlines()[-4:] == [
+    assert done.stderr.splitlines()[-5:] == [
         "rverify: 2 of 5 jobs succeeded, 3 failed",
-        "  line 4 (job 2, exit 3): exit 3",
-        "  line 6 (job 4, exit 127): -x",
-        "  line 7 (job 5, exit 137): kill -9 $$",
+        "  line 4 (job 3, exit 3): exit 3",
+        "  line 6 (job 5, exit 127): -x",
+        "  line 7 (job 6, exit 137): kill -9 $$",
+        f"rverify: to go on with the lines that did not succeed: rverify rerun --state-dir {box.state} 2",
     ]
 
 
@@ -156,7 +157,8 @@ def test_a_detached_list_is_one_job_to_wait_for_or_cancel(box):
     box.init(*ONE_GPU)
     job = box.run("--detach", "--each", "-", stdin="echo one\nexit 2\necho three").stdout.strip()
     box.do("wait", job, status=1)
-    assert box.do("logs", job).stdout.startswith("one\nthree\nrverify: 2 of 3 jobs succeeded")
+    assert box.do("logs", job).stdout.startswith("rverify: 2 of 3 jobs succeeded")
+    assert [box.do("logs", line).stdout for line in (1, 3, 4)] == ["one\n", "", "three\n"]
     job = box.run("--detach", "--each", "-", stdin=f"{box.until('go')}\n" * 5).stdout.strip()
     box.await_up("go")
     assert "still being run" in box.do("why", job).stdout

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import shlex
 import signal
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from rverify.base.files import FilePath
 from rverify.base.text import printable
 from rverify.base.units import parse_duration
 from rverify.cli.options.batch import batch_options
@@ -17,15 +18,17 @@ from rverify.cli.options.common import IDS, MEMORY, PATH, Parsed
 from rverify.cli.options.policy import policy_options
 from rverify.cli.options.rerun import RerunnableCommand, rerun_options
 from rverify.cli.options.state_dir import state_dir_option
-from rverify.cli.render.each import ListReport, write_stderr
-from rverify.local.command_list import list_name, read_commands
-from rverify.local.ledger.submission import CommandLine
-from rverify.local.run import ListProgress, command_line_of, run_list, run_one
+from rverify.cli.render.stderr import write_stderr
+from rverify.local.run import command_line_of, run_one
+from rverify.local.store.directory import StateDirectory
 from rverify.local.supervise.spawn import Exit, find_command
 from rverify.placement.model.gpu_requests import parse_fraction, parse_models
 from rverify.placement.model.job import DEFAULT_PRIORITY
 from rverify.placement.model.job_options import parse_amounts
 from rverify.run_options import RunOptions, open_client
+
+if TYPE_CHECKING:
+    from rverify.formats.command_list import ListLine
 
 _TIME = Parsed("time", parse_duration)
 
@@ -142,18 +145,32 @@ def run_command(command: tuple[str, ...], name: str | None, detach: bool, each: 
 
 def _run_each(options: RunOptions, path: str, name: str | None, detach: bool) -> Exit:
     """Run each line of the file at `path` as a job, and return how the list as a whole ended."""
-    commands = read_commands(path, name)
-    report = ListReport()
-    if not commands and detach:
+    # A single command has no use for these.
+    from rverify.cli.render.each import ListReport
+    from rverify.formats.list_progress import ListProgress
+    from rverify.local.command_list import CommandList, list_name, read_list, run_list
+
+    if options.rerun_of and options.state_dir:
+        commands = CommandList(list_name(path, name), path, _lines_to_rerun(options.state_dir, options.rerun_of.job_id))
+    else:
+        commands = read_list(path, name, detach=detach)
+    report = ListReport(["--state-dir", os.fspath(options.state_dir)] if options.state_dir else [])
+    if commands.is_empty and detach:
         raise click.UsageError(f"{path} lists no command, so there is no job to detach")
-    if not commands:
-        report.show_summary(ListProgress(total=0))
+    if commands.is_empty:
+        report.show_summary(ListProgress(total=0), list_id=None)
         return Exit(0)
-    whole_list = CommandLine(list_name(path, name), shlex.join(["--each", path]))
     client = open_client(options, dict(os.environ), _warn)
-    return run_list(
-        client, commands, whole_list, detach=detach, on_progress=report.show_progress, on_finish=report.show_summary
-    )
+    return run_list(client, commands, detach=detach, on_progress=report.show_progress, on_finish=report.show_summary)
+
+
+def _lines_to_rerun(state_dir: FilePath, list_id: str) -> list[ListLine]:
+    """Return the stored lines of a list that did not succeed. Its file may have changed since, or was a pipe."""
+    from rverify.local.jobs import JobHandle
+    from rverify.local.rerun.successors import lines_left
+
+    directory = StateDirectory(Path(state_dir))
+    return lines_left(directory, JobHandle(directory, list_id)).lines
 
 
 def _exit_cleanly_on_signals() -> None:

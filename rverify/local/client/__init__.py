@@ -1,11 +1,12 @@
 """Take one process's jobs through a ledger, from their submission to their end.
 
-    queue_client    submit jobs, keep them in step with the ledger, and build their environment
-    poller          decide when the next transaction is due
-    caller_policy   split the caller's policy flags into its own and the machine's
-    node_choice     choose the topology
-    enclosing_job   find the job that the caller itself runs in
-    lookup          find the state directory that has a given job
+    queue_client        submit jobs, keep them in step with the ledger, and build their environment
+    poller              decide when the next transaction is due
+    caller_policy       split the caller's policy flags into its own and the machine's
+    node_choice         choose the topology
+    enclosing_job       find the job that the caller itself runs in
+    outer_environment   undo the masks of an enclosing job that has no GPUs
+    lookup              find the state directory that has a given job
 
 This package changes the queue only through the transactions of `ledger`, and starts no command. Start with
 `queue_client`.

@@ -1,4 +1,7 @@
-"""Find the job that a `run` is itself part of. It then queues for what that job holds, in a ledger of the job's own."""
+"""Find the job that a `run` is itself part of. It then queues for what that job holds, in a ledger of the job's own.
+
+A job without GPUs has none to share out. A `run` that wants some joins the queue of that job itself, as its *child*.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from rverify.base.text import named_ids
 from rverify.local.client.lookup import enclosing_state_dir
 from rverify.local.ledger.admin import view_live_jobs
 from rverify.local.ledger.ledger import Ledger
+from rverify.local.ledger.parents import holds_host_resources
 from rverify.local.ledger.view import LedgerView
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.rules import PolicySource, Rules
@@ -29,9 +33,11 @@ class EnclosingJob(NamedTuple):
 
     ledger: Ledger  # of those runs
     node: StoredNode  # the machine, of which only the job's part is on offer
-    rules: Rules
-    description: str  # added to the error if a run does not fit
-    supervisors: tuple[int, ...]  # the pids of the `run`s over this job and over those around it
+    rules: Rules | None  # for a new ledger
+    description: str | None  # added to the error if a run does not fit
+    supervisors: tuple[int, ...] = ()  # the pids of the `run`s over this job and over those around it
+    job_ids: tuple[str, ...] = ()  # of this job and of those around it
+    parent: Job | None = None  # the job without GPUs whose own ledger `ledger` is
 
 
 class RunningJob(NamedTuple):
@@ -42,7 +48,7 @@ class RunningJob(NamedTuple):
     ledger: Ledger  # the one that has the job
 
 
-def find_enclosing_job(env: Mapping[str, str], named_state_dir: Path | None) -> EnclosingJob | None:
+def find_enclosing_job(env: Mapping[str, str], named_state_dir: Path | None, wants_gpus: bool) -> EnclosingJob | None:
     """Return the innermost running job that the caller's environment names.
 
     Return None if the caller names another state directory, or if the job is over: a shell can outlive its job.
@@ -51,15 +57,24 @@ def find_enclosing_job(env: Mapping[str, str], named_state_dir: Path | None) -> 
     if origin is None or (named_state_dir and named_state_dir.resolve() != origin.resolve()):
         return None
     innermost = None
-    supervisors: tuple[int, ...] = ()
+    supervisors: list[int] = []
+    job_ids: list[str] = []
     for job, view, ledger in jobs_around(env):
-        if job.id in view.supervisors:
-            supervisors += (view.supervisors[job.id],)
-        gpus = named_ids("GPU", IdSet(job.grants[0].gpus))
-        description = f"This run is within job {job.id}, which holds only {job.request.describe()} ({gpus})."
-        node = StoredNode(view.node.topology, _offer_within(job, view.node.offer))
-        innermost = EnclosingJob(ledger.inside(job.id), node, _rules_within(view), description, supervisors)
-    return innermost
+        lineage = [job.id, *view.parents_of(job.id)]
+        job_ids += lineage
+        supervisors += (pid for job_id, pid in view.supervisors.items() if job_id in lineage)
+        if innermost and innermost.parent:
+            continue  # a job within one that has no GPUs has none either
+        if job.grants[0].gpus or (not wants_gpus and holds_host_resources(job.request.need)):
+            gpus = named_ids("GPU", IdSet(job.grants[0].gpus))
+            description = f"This run is within job {job.id}, which holds only {job.request.describe()} ({gpus})."
+            node = StoredNode(view.node.topology, _offer_within(job, view.node.offer))
+            innermost = EnclosingJob(ledger.inside(job.id), node, _rules_within(view), description)
+        elif innermost:
+            innermost = innermost._replace(parent=job)
+        else:
+            innermost = EnclosingJob(ledger, view.node, rules=None, description=None, parent=job)
+    return innermost._replace(supervisors=tuple(supervisors), job_ids=tuple(job_ids)) if innermost else None
 
 
 def jobs_around(env: Mapping[str, str]) -> Iterator[RunningJob]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.local.liveness.job_ids import JOB_ID
+from rverify.local.store.dependencies import Dependency
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_files import DAYS_TO_KEEP_RECORDS
 from rverify.local.store.locations import MACHINE_STATE_DIR, own_state_dir
@@ -43,6 +44,15 @@ def directory_of_job(directory: StateDirectory, job_id: str) -> StateDirectory:
             raise unknown_job_error(job_id)
         directory = directory.inside(parent.id, parent.user)
     return directory
+
+
+def find_dependency(directory: StateDirectory, job_id: str) -> Dependency:
+    """Return the job that `--after` names, starting from this directory. Raise InputError if it is not on record."""
+    found_in = directory_of_job(directory, job_id)
+    record = found_in.job_files.read(job_id, found_in.pipes.user_of(job_id))
+    if record is None:
+        raise unknown_job_error(job_id)
+    return Dependency(found_in, record)
 
 
 def former_default(directory: StateDirectory) -> StateDirectory | None:

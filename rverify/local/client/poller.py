@@ -9,6 +9,7 @@ from rverify.local.ledger.own_jobs import OwnJob, OwnJobs
 from rverify.local.liveness.check import Liveness
 from rverify.local.machine.socket_text import read_holding
 from rverify.local.store.stored_ledger import DAMAGE_ERRORS, StoredLedger
+from rverify.local.system.processes import Process
 
 _SECONDS_BEFORE_RESTORING = 0.25  # lets an `rm -r` finish before the files are put back
 _SECONDS_BETWEEN_RETRIES = 0.5
@@ -48,6 +49,7 @@ class QueuePoller:
         now = time.monotonic()
         self.is_only_rechecking = False
         own_jobs = self._own_jobs.all
+        self._own_jobs.dependencies.refresh()
         stored = self._ledger.peek()
         if stored is None or any(own.registration.has_lost_files for own in own_jobs):
             self._files_lost_since = self._files_lost_since or now
@@ -57,9 +59,12 @@ class QueuePoller:
         try:
             self._job_count = stored.job_count
             self._stored = stored
+            if self._own_jobs.max_on_cpus:
+                self._own_jobs.driving = stored.parents_of_jobs_on_gpus
             if self.failing_since or any(self._needs_its_process(own, has_changed) for own in own_jobs):
                 return True
-            self.is_only_rechecking = bool(self._own_jobs.waiting) and self._may_have_missed_a_change(now)
+            wants_room = bool(self._own_jobs.waiting) and not self._own_jobs.dependencies.job_ids
+            self.is_only_rechecking = wants_room and self._may_have_missed_a_change(now)
         except DAMAGE_ERRORS:
             return True
         return self.is_only_rechecking
@@ -89,6 +94,13 @@ class QueuePoller:
         except DAMAGE_ERRORS:
             return False
 
+    def supervisors_of_children(self) -> set[Process]:
+        """Return the `run` of each job that was submitted from within another, as of the last poll."""
+        try:
+            return self._stored.supervisors_of_children
+        except DAMAGE_ERRORS:
+            return set()
+
     def is_anyone_waiting(self) -> bool:
         """Return whether any job of any process waits. Return True if the ledger cannot be read."""
         stored = self._ledger.peek()
@@ -102,8 +114,15 @@ class QueuePoller:
         stored = self._stored
         if not stored.belongs_to(own.id, self._own_jobs.process):
             return True
+        if own.ended_run:
+            return True
         if own.has_started:
             return not stored.shows_running(own.job)
+        awaited = self._own_jobs.dependencies.job_ids
+        if awaited != stored.dependencies_of(own.id):
+            return True
+        if awaited:
+            return stored.is_placed(own.id)
         # A job that is set aside gets no offer, so it looks for room itself after each change.
         return stored.is_placed(own.id) or (has_changed and stored.is_set_aside(own.id))
 

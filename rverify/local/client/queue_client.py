@@ -22,11 +22,12 @@ from rverify.base.errors import RverifyError
 from rverify.binding.containers import container_variables
 from rverify.binding.mps_masks import adapt_to_mps_daemon
 from rverify.binding.nics import nic_faults
+from rverify.local.client.outer_environment import OUTER_VARIABLE, describe_outer
 from rverify.local.client.poller import QueuePoller
 from rverify.local.ledger import job_changes
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.own_jobs import OwnJob, OwnJobs
-from rverify.local.ledger.submission import CommandLine, Submission
+from rverify.local.ledger.submission import CommandLine, NewList, Submission
 from rverify.local.ledger.view import LedgerView
 from rverify.local.machine.tracing import Tracer
 from rverify.local.store.registration import JobRegistration
@@ -34,6 +35,7 @@ from rverify.local.system.lock import LockBusyError
 from rverify.local.system.marks import JOB_VARIABLE, ORIGIN_VARIABLE, mark_of
 from rverify.placement.allocate.launch import grant_environment, nics_are_exported
 from rverify.placement.model.request import Reason
+from rverify.rspec.idset import IdSet
 
 _SECONDS_BEFORE_REPORTING_A_BUSY_LOCK = 30
 _SECONDS_BEFORE_FIRST_SAMPLE = 2
@@ -57,17 +59,15 @@ class QueueClient:
     def submit_first(self, command: CommandLine, *, with_log: bool = False) -> OwnJob:
         """Submit this process's first job, or raise NotPlacedError. Any others go into `jobs.backlog`."""
         submitted = job_changes.submit_first(self.ledger, self.jobs, command, with_log=with_log)
-        self.poller.note_success()
         self.why_first_waits = submitted.reason
-        self._first_submitted_at = time.monotonic()
-        self._next_sample_at = self._first_submitted_at + _SECONDS_BEFORE_FIRST_SAMPLE
-        for warning in submitted.warnings:
-            self.warn(warning)
+        self._note_submission(submitted.warnings)
         return submitted.own
 
-    def register_list(self, command: CommandLine) -> JobRegistration:
-        """Give a list of commands an id of its own, for `wait`, `logs` and `cancel`."""
-        return job_changes.register_list(self.ledger, self.jobs, command)
+    def submit_list(self, new_list: NewList, *, with_logs: bool) -> JobRegistration:
+        """Give a list an id of its own, and submit the first line of `jobs.backlog`. Raise NotPlacedError if denied."""
+        self._note_submission(job_changes.submit_list(self.ledger, self.jobs, new_list, with_logs=with_logs))
+        assert self.jobs.list_registration is not None
+        return self.jobs.list_registration
 
     def poll(self) -> bool:
         """Touch the jobs' files, sample GPU use, and return whether `sync` is due. Call it every `poller.interval`."""
@@ -118,19 +118,30 @@ class QueueClient:
                 self.warn(fault.line)
         change = grant_environment(topology, own.node_type, request, grant, accessible)
         change = adapt_to_mps_daemon(change, topology, accessible, self.submission.env)
-        return {
-            **change.apply(self.submission.env),
-            **container_variables(topology, grant.gpus, accessible is not None),
-            JOB_VARIABLE: own.id,
-            ORIGIN_VARIABLE: str(self.ledger.directory.origin),
-        }
+        env = {**change.apply(self.submission.env), **container_variables(topology, grant.gpus, accessible is not None)}
+        if not grant.gpus and OUTER_VARIABLE not in env:
+            unbound = IdSet(self._allowed_cpus()) if grant.core_mask else None
+            env[OUTER_VARIABLE] = describe_outer(self.submission.env, env, unbound)
+        return {**env, JOB_VARIABLE: own.id, ORIGIN_VARIABLE: str(self.ledger.directory.origin)}
 
     def cpus_of(self, own: OwnJob) -> set[int]:
-        """Return the CPUs to bind a started job to. There are none if it asked for no cores."""
+        """Return the CPUs to bind a started job to. There are none if it is to keep those of this process."""
         (grant,) = own.job.grants
-        if own.node_type is None or not grant.core_mask:
-            return set()
-        return set(own.node_type.topology.pus_of(grant.cores)) & os.sched_getaffinity(0)
+        if own.node_type and grant.core_mask:
+            return set(own.node_type.topology.pus_of(grant.cores)) & self._allowed_cpus()
+        if self.submission.template.request.need.cores:
+            return set()  # it runs on its parent's cores
+        return set(self.submission.outer_cpus or ())
+
+    def _allowed_cpus(self) -> set[int]:
+        return set(self.submission.outer_cpus or os.sched_getaffinity(0))
+
+    def _note_submission(self, warnings: list[str]) -> None:
+        self.poller.note_success()
+        self._first_submitted_at = time.monotonic()
+        self._next_sample_at = self._first_submitted_at + _SECONDS_BEFORE_FIRST_SAMPLE
+        for warning in warnings:
+            self.warn(warning)
 
     def _sample_gpu_use(self) -> None:
         """Sample the running jobs' GPU use for the history. The interval grows with their age and the job count."""

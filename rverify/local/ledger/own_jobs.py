@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rverify.local.ledger.offers import Narrowed
 from rverify.local.ledger.submission import CommandLine, NotPlacedError, Submission
 from rverify.local.ledger.temporary_limits import Limits
 from rverify.local.machine.holdings import Holding
 from rverify.local.machine.identity import MachineLock
+from rverify.local.machine.socket_text import socket_text
+from rverify.local.store.dependencies import Dependencies
 from rverify.local.store.job_record import Outcome
 from rverify.local.store.registration import JobRegistration
+from rverify.local.store.stored_jobs import Dispatch
 from rverify.local.system.processes import Process
 from rverify.placement.allocate.node.node_types import NodeType
 from rverify.placement.model.job import Job
+from rverify.placement.report.history import MeanUse
 from rverify.placement.report.meter import Meter
+
+
+class EndedRun(NamedTuple):
+    """One run of a job that is to be run again."""
+
+    job: Job  # with the GPUs that it had
+    outcome: Outcome
 
 
 @dataclass
@@ -32,6 +44,9 @@ class OwnJob:
     node_type: NodeType | None = None  # the node under the policy, as it was when the job started
     is_over: bool = False  # nothing of it runs any more, so the next transaction releases it
     meter: Meter = field(default_factory=Meter)
+    restarts: int = 0  # how often it has gone back to the queue
+    retries_used: int = 0  # how many of those followed a failure, and not a preemption
+    ended_run: EndedRun | None = None  # its last run, until a transaction has logged that
 
     @property
     def id(self) -> str:
@@ -48,6 +63,23 @@ class OwnJob:
         """Return how its command ended, or None before that."""
         return self.registration.record.outcome
 
+    def take_measured_use(self, ran: Job, now: float) -> dict[int, MeanUse]:
+        """Return the mean use of each GPU by a run that has ended, and forget it."""
+        means = self.meter.note_end(ran, now)
+        self.meter = Meter()
+        return {gpu_id: mean for (_rank, gpu_id), mean in means.items()}
+
+    def wait_again(self, outcome: Outcome) -> None:
+        """Give up the GPUs of a run that has ended, and wait in the job's old place in the queue."""
+        self.ended_run = EndedRun(self.job, outcome)
+        self.restarts += 1
+        if outcome.state != "preempted":
+            self.retries_used += 1
+        self.job = self.job._replace(start=None, end=None, grants=(), preempted_for=None, victims=())
+        self.registration.publish(socket_text(self.job))
+        self.registration.list_processes([])
+        self.registration.write_start(None)
+
 
 class OwnJobs:
     """The jobs that one process has in a ledger, and the commands that it has yet to submit."""
@@ -58,6 +90,10 @@ class OwnJobs:
         self.by_id: dict[str, OwnJob] = {}
         self.backlog: deque[CommandLine] = deque()  # each is submitted once the one before it has started
         self.max_at_once = 1
+        self.max_on_cpus: int | None = None  # a further limit, on the jobs that are not among `driving`
+        self.driving: Set[str] = frozenset()  # the jobs that have started a job which has GPUs now
+        self.dependencies = Dependencies(submission.dependencies)
+        self.list_registration: JobRegistration | None = None  # if the jobs are the lines of a list
         # Set or used by the transactions:
         self.backlog_refusal: NotPlacedError | None = None  # why the backlog was given up
         self.competitors: Sequence[Holding] = ()  # the jobs of other state directories, as last seen
@@ -80,9 +116,20 @@ class OwnJobs:
         return any(own.is_over for own in self.by_id.values())
 
     @property
+    def has_runs_to_log(self) -> bool:
+        """Return whether any job waits again, and the ledger does not know that yet."""
+        return any(own.ended_run for own in self.by_id.values())
+
+    @property
     def can_submit_more(self) -> bool:
         """Return whether the next command of the backlog is due."""
-        return bool(self.backlog) and not self.waiting and len(self.by_id) < self.max_at_once
+        if not self.backlog or self.waiting or len(self.by_id) >= self.max_at_once:
+            return False
+        return self.max_on_cpus is None or len(self.by_id.keys() - self.driving) < self.max_on_cpus
+
+    def dispatch(self, *, accepted: bool = False, aside: str | None = None) -> Dispatch:
+        """Return the dispatch that hands a job to this process."""
+        return Dispatch(self.process, accepted, aside, parent=self.submission.parent)
 
     def adopt_after_fork(self) -> None:
         """Make this process the one to which the jobs are dispatched, in a fork that goes on in its parent's place."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from rverify.base.records import to_json
 from rverify.formats.history import past_job
 from rverify.local.ledger.other_jobs import book_holdings
+from rverify.local.ledger.parents import blocked_by_parents
 from rverify.local.ledger.temporary_limits import Limits, TemporaryLimits
 from rverify.local.machine.holdings import Holding
 from rverify.local.machine.other_directories import OtherDirectories
@@ -202,9 +203,15 @@ class State:
     def apply_admin_command(self, command: commands.OperatorCommand) -> Sequence[Decision]:
         """Apply an operator's command, such as a drain or a hold."""
         # A job that is set aside goes back into the engine, to be held or pinned. If need be, it is set aside again.
-        if job := self.aside.get(getattr(command, "job", "")):
-            self.put(job, self.dispatches[job.id]._replace(aside=None))
-        return self.apply(command)
+        job = self.aside.get(getattr(command, "job", ""))
+        if job is None:
+            return self.apply(command)
+        dispatch = self.dispatches[job.id]
+        self.put(job, dispatch._replace(aside=None))
+        made = self.apply(command)
+        if dispatch.after:
+            self.put(job, dispatch)
+        return made
 
     def log(self, made: Iterable[Decision]) -> None:
         """Add decisions to the events of this transaction."""
@@ -239,16 +246,17 @@ class State:
         self.other_directories = others
         self._book_other_jobs()
 
-    def add_limits(self, job_id: str, limits: Limits) -> None:
+    def add_limits(self, job_id: str, all_limits: Iterable[Limits]) -> None:
         """Keep a caller's limits in force while this job is there, unless a standing policy has been set."""
         if self._rules.standing:
             return
-        if limits not in self.limits.in_force and not self._rules.guessed:
-            running = (job for job in self.jobs if self.has_begun(job.id))
-            self.limits.protect(running, limits, self.node.node, self._rules.policy)
-        if self.limits.add(job_id, limits):
-            self.changed = True
-            self._update_policy()
+        for limits in all_limits:
+            if limits not in self.limits.in_force and not self._rules.guessed:
+                running = (job for job in self.jobs if self.has_begun(job.id))
+                self.limits.protect(running, limits, self.node.node, self._rules.policy)
+            if self.limits.add(job_id, limits):
+                self.changed = True
+                self._update_policy()
 
     # Changes to the jobs
 
@@ -288,6 +296,8 @@ class State:
         else:
             self.put(job, dispatch)
         self.log([decisions.Started(job, (self.node.node,))])
+        if dispatch.parent:
+            self.to_wake.add(dispatch.parent)  # if it is a line of a list, that may now start another
 
     def remove(
         self,
@@ -319,6 +329,17 @@ class State:
         self._forget_controls(job_id)
         self.limits.remove(job_id)
         self._update_policy()
+
+    def tell_dependents(self, job_id: str, *, has_succeeded: bool) -> None:
+        """Wake the jobs that wait for this one. After a success they rejoin the queue before its GPUs are given out."""
+        for job in list(self.aside.values()):
+            dispatch = self.dispatches[job.id]
+            if job_id not in dispatch.after:
+                continue
+            self.to_wake.add(job.id)
+            if has_succeeded:
+                others = tuple(other for other in dispatch.after if other != job_id)
+                self.put(job, dispatch.with_dependencies(others))
 
     def take_unrecorded(self, uid: int) -> list[PastJob]:
         """Remove and return the ended jobs that wait to enter this user's history."""
@@ -386,7 +407,13 @@ class State:
     def _make_offers(self) -> None:
         """Run the engine's scheduler. Its starts are offers, which are logged only once they are accepted."""
         controls_before = self.engine.controls.jobs
-        for decision in self.engine.apply(commands.Schedule(), self.now):
+        blocked = blocked_by_parents(self.engine, self.dispatches, self.now)
+        for job in blocked:
+            self.engine.apply(commands.Cancel(job.id, may_return=True), self.now)
+        made = self.engine.apply(commands.Schedule(), self.now)
+        for job in blocked:
+            self.engine.apply(commands.Adopt(job), self.now)
+        for decision in made:
             if isinstance(decision, (decisions.Started, decisions.Preempted)):
                 self.to_wake.add(decision.job.id)
             if isinstance(decision, decisions.Started):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rverify.base.errors import RverifyError
 from rverify.formats.batch_options import BatchOptions
 from rverify.local.ledger.temporary_limits import Limits
+from rverify.local.store.dependencies import Dependency
 from rverify.local.store.rules import Rules
 from rverify.local.store.saved_run import RerunOf, SavedRun
 from rverify.local.store.stored_node import StoredNode
 from rverify.placement.model.job import Job
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Reason
+from rverify.placement.schedule.commands import PinJob
 from rverify.rspec.idset import IdSet
 
 EXIT_DENIED = 1
@@ -49,6 +51,13 @@ class CommandLine(NamedTuple):
     line_number: int = 0  # in a list of commands
 
 
+class NewList(NamedTuple):
+    """A list of commands that is about to get an id."""
+
+    command: CommandLine  # as its record shows it
+    store_lines: Callable[[str], None]  # is given that id, before the record is written
+
+
 class CallerPolicy(NamedTuple):
     """The policy flags of one `run`.
 
@@ -77,3 +86,11 @@ class Submission(NamedTuple):
     batch: BatchOptions = BatchOptions()
     saved_run: SavedRun | None = None  # for `rerun`; a lease has none
     rerun_of: RerunOf | None = None
+    dependencies: tuple[Dependency, ...] = ()  # the jobs that `batch.after` names
+    enclosing_ids: tuple[str, ...] = ()  # the jobs that this one runs within
+    parent: str | None = None  # the one of those that has no GPUs, and whose queue this one joins
+    outer_cpus: IdSet | None = None  # those that the parent could use before it was bound to its cores
+
+    def pin_command(self, job_id: str) -> PinJob:
+        """Return the command that gives a job the GPUs of --pin."""
+        return PinJob(job_id, gpus=str(self.pin), wait=True)

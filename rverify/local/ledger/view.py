@@ -74,6 +74,15 @@ class LedgerView:
         """Return a running or waiting job, or None if it is not there."""
         return self._state.job(job_id)
 
+    def parents_of(self, job_id: str) -> list[str]:
+        """Return the job without GPUs from within which this one was submitted, then that job's own, and so on."""
+        parents: list[str] = []
+        dispatch = self._state.dispatches.get(job_id)
+        while dispatch and dispatch.parent and dispatch.parent not in parents:
+            parents.append(dispatch.parent)
+            dispatch = self._state.dispatches.get(dispatch.parent)
+        return parents
+
     def stopped_supervisors(self) -> dict[str, int]:
         """Return, by running job, the pid of a supervisor that a signal has stopped."""
         pids = {}
@@ -95,7 +104,7 @@ class LedgerView:
         return reasons
 
     def snapshot_with(self, jobs: list[Job]) -> Snapshot:
-        """Return the engine's snapshot for a report on these jobs. A stopped or narrowed job is shown as held."""
+        """Return the engine's snapshot for a report on these jobs. A job that is set aside is shown as held."""
         state = self._state
         snapshot = state.engine.snapshot()
         job_controls = dict(snapshot.controls.jobs)

@@ -21,7 +21,6 @@ from rverify.base.files import open_regular, read_regular
 from rverify.local.liveness.job_ids import JOB_ID, job_number
 from rverify.local.store.cancel_requests import is_cancel_requested
 from rverify.local.store.job_record import DAMAGE_ERRORS, JobRecord, decode_record, encode_last_line, encode_record
-from rverify.local.store.job_record import Outcome as Outcome
 from rverify.local.store.layout import Layout
 from rverify.local.system.files import list_folder, open_folder
 

@@ -158,11 +158,14 @@ class JobRegistration:
             self._socket.close()
 
     def close(self) -> None:
-        """Close the pipe and the socket. The job stays alive if another process has inherited them."""
+        """Close the pipe, the socket and the log. The job stays alive if another process has inherited the pipe."""
         if self._is_open:
             self._is_open = False
             self.close_socket()
             self.pipe.close()
+            if self.log is not None:
+                os.close(self.log)
+                self.log = None
             if self.delete_pipe_on_close:
                 self._directory.pipes.remove(self.record.id)
 
@@ -171,8 +174,6 @@ class JobRegistration:
         self.close()
         self._directory.pipes.remove(self.record.id)
         self._directory.job_files.remove(self.record.id)
-        if self.log is not None:
-            os.close(self.log)
 
     def _write_files(self) -> None:
         """Write the saved run and then the record. A rerun counts once its record is there, so it needs that order."""

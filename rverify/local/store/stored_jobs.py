@@ -22,6 +22,7 @@ from rverify.rspec.scheduling import GpuShare
 STOPPED = "stopped"  # its process did not accept an offer in time
 NARROWED = "narrowed"  # its own --max-sessions leaves no room
 DECLINED = "declined"  # its process sees less room than the one that made the offer
+DEPENDENCY = "dependency"  # a job that it is to start after has not succeeded yet
 
 _Json = dict[str, Any]
 _OPTIONAL_NUMBER = (int, float, NoneType)
@@ -50,7 +51,13 @@ class Dispatch(NamedTuple):
 
     process: Process | None  # None if it is not known
     accepted: bool = False
-    aside: str | None = None  # STOPPED, NARROWED or DECLINED, while the job is set aside
+    aside: str | None = None  # STOPPED, NARROWED, DECLINED or DEPENDENCY, while the job is set aside
+    after: tuple[str, ...] = ()  # the jobs that it still waits for
+    parent: str | None = None  # the job without GPUs from within which it was submitted
+
+    def with_dependencies(self, after: tuple[str, ...]) -> Dispatch:
+        """Return the dispatch of a job that waits for these jobs. It is set aside unless there are none."""
+        return self._replace(aside=DEPENDENCY if after else None, after=after)
 
 
 def write_job(job: Job, dispatch: Dispatch | None = None) -> _Json:
@@ -68,6 +75,10 @@ def write_job(job: Job, dispatch: Dispatch | None = None) -> _Json:
     if dispatch:
         process = str(dispatch.process) if dispatch.process else None
         stored["turn"] = {"process": process, "taken": dispatch.accepted, "aside": dispatch.aside}
+        if dispatch.after:
+            stored["turn"]["after"] = list(dispatch.after)
+        if dispatch.parent:
+            stored["turn"]["parent"] = dispatch.parent
     return stored
 
 
@@ -88,7 +99,13 @@ def read_job(stored: _Json, node_type: NodeType, user: int | None = None) -> Job
 def read_dispatch(stored: _Json) -> Dispatch:
     """Return the dispatch of a stored job."""
     turn = stored["turn"]
-    return Dispatch(Process.parse(turn["process"]), bool(turn["taken"]), checked(turn["aside"], str, NoneType))
+    return Dispatch(
+        process=Process.parse(turn["process"]),
+        accepted=bool(turn["taken"]),
+        aside=checked(turn["aside"], str, NoneType),
+        after=tuple(checked(job_id, str) for job_id in turn.get("after", ())),
+        parent=checked(turn.get("parent"), str, NoneType),
+    )
 
 
 def read_grant(node: _Json, request: Request, node_type: NodeType) -> Grant:

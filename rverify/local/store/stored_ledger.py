@@ -56,6 +56,22 @@ class StoredLedger:
         """Return whether a job is set aside, so that the scheduler skips it."""
         return bool(self._jobs[job_id]["turn"]["aside"])
 
+    def dependencies_of(self, job_id: str) -> tuple[str, ...]:
+        """Return the jobs for which this one is set aside."""
+        return tuple(self._jobs[job_id]["turn"].get("after", ()))
+
+    @property
+    def parents_of_jobs_on_gpus(self) -> set[str]:
+        """Return the jobs from within which a job was submitted that has GPUs now."""
+        on_gpus = (job for job in self._jobs.values() if job["nodes"] and job["nodes"][0]["gpus"])
+        return {job["turn"]["parent"] for job in on_gpus if "parent" in job["turn"]}
+
+    @property
+    def supervisors_of_children(self) -> set[Process]:
+        """Return the `run` of each job that was submitted from within another."""
+        turns = (job["turn"] for job in self._jobs.values() if "parent" in job["turn"])
+        return {process for turn in turns if (process := Process.parse(turn["process"]))}
+
     def belongs_to(self, job_id: str, process: Process | None) -> bool:
         """Return whether a job is there, and is dispatched to this process."""
         return job_id in self._jobs and self._jobs[job_id]["turn"]["process"] == str(process)

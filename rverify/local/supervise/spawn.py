@@ -81,14 +81,26 @@ def exit_of(wait_status: int, saw_keyboard: bool) -> Exit:
     return Exit(128 - code, interrupted=saw_keyboard and code == -signal.SIGINT)
 
 
-def spawn(argv: Sequence[str | bytes], env: Mapping[str, str], mask: Sequence[int], *, own_group: bool = False) -> int:
-    """Start a command with this signal mask, perhaps in a process group of its own, and return its pid."""
+def spawn(
+    argv: Sequence[str | bytes],
+    env: Mapping[str, str],
+    mask: Sequence[int],
+    *,
+    own_group: bool = False,
+    log: int | None = None,
+) -> int:
+    """Start a command with this signal mask, perhaps in a process group of its own, and return its pid.
+
+    Its output and its errors go to the descriptor `log`, if there is one.
+    """
     name = os.fsdecode(argv[0])
     path = find_command(name)
-    group: dict[str, Any] = {"setpgroup": 0} if own_group else {}
+    extras: dict[str, Any] = {"setpgroup": 0} if own_group else {}
+    if log is not None:
+        extras["file_actions"] = [(os.POSIX_SPAWN_DUP2, log, stream) for stream in (1, 2)]
     try:
-        return os.posix_spawn(path, list(argv), env, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON, **group)
+        return os.posix_spawn(path, list(argv), env, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON, **extras)
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # a script with no #! line
-            return spawn(["/bin/sh", path, *argv[1:]], env, mask, own_group=own_group)
+            return spawn(["/bin/sh", path, *argv[1:]], env, mask, own_group=own_group, log=log)
         raise CommandError(name, error.errno or errno.EACCES) from None

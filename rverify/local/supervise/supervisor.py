@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -16,6 +16,8 @@ from rverify.local.supervise.spawn import FORWARDED_SIGNALS, KEYBOARD_SIGNALS, b
 from rverify.local.system.marks import job_processes, mark_children, marked_processes
 from rverify.local.system.processes import Process, clock_tick
 from rverify.local.system.signalling import signal_together
+
+_SECONDS_FOR_INNER_RUNS = 3
 
 
 @dataclass
@@ -28,7 +30,8 @@ class RunningCommand:
     started: int  # in clock ticks
     processes: set[Process]  # as last found
     exited_at: float = inf  # when the command itself exited, on the monotonic clock
-    ending: str | None = None  # `cancelled` or `preempted`, once it has been told to end
+    ending: str | None = None  # such as `cancelled` or `preempted`, once it has been told to end
+    limit_at: float = inf  # when its time limit runs out
     kill_at: float = inf  # when it gets SIGKILL
 
     @property
@@ -64,8 +67,9 @@ class Supervisor:
         mark: int,
         cpus: set[int],
         descriptors: Sequence[int],
+        log: int | None,
     ) -> RunningCommand:
-        """Start a command that carries this mark, inherits these descriptors, and is bound to any `cpus`."""
+        """Start a command that carries this mark, inherits these descriptors, and has any `cpus` and `log`."""
         started = clock_tick()
         # posix_spawn cannot set affinity or limits, so set them on this process just while the child inherits them.
         with contextlib.ExitStack() as stack:
@@ -76,7 +80,7 @@ class Supervisor:
                 os.set_inheritable(descriptor, True)
                 stack.callback(os.set_inheritable, descriptor, False)
             with mark_children(mark):
-                pid = spawn(argv, env, self._inherited_mask, own_group=self._uses_process_groups)
+                pid = spawn(argv, env, self._inherited_mask, own_group=self._uses_process_groups, log=log)
         if not self._is_list:
             for number in signal.sigpending() & KEYBOARD_SIGNALS:
                 os.kill(pid, number)  # Ctrl-C may have come just before the command was there
@@ -123,12 +127,12 @@ class Supervisor:
                     del self.commands[command.job_id]
         return searched
 
-    def signal_all(self, commands: Collection[RunningCommand], number: int) -> None:
-        """Send a signal to every process of these commands at once."""
+    def signal_all(self, commands: Collection[RunningCommand], number: int, spared: Container[Process] = ()) -> None:
+        """Send a signal to every process of these commands at once, except those that are `spared`."""
         if commands:
             marks = {command.mark for command in commands}
             known = {process for command in commands for process in command.processes}
-            signal_together(lambda: job_processes(marks, known), number)
+            signal_together(lambda: [found for found in job_processes(marks, known) if found not in spared], number)
 
     def forward(self, number: int) -> None:
         """Pass on a signal that this process has received.
@@ -146,10 +150,17 @@ class Supervisor:
                 with contextlib.suppress(PermissionError):  # it has become another user
                     os.kill(command.pid, number)
 
-    def kill_overdue(self) -> None:
-        """Send SIGKILL to the commands whose grace period has run out."""
+    def kill_overdue(self, find_inner_runs: Callable[[], Container[Process]]) -> None:
+        """Send SIGKILL to the commands whose grace period has run out.
+
+        The `run` of a job that one of them has started gets it a little later, so that it can record its job's end.
+        """
         now = time.monotonic()
-        self.signal_all([command for command in self.commands.values() if now >= command.kill_at], signal.SIGKILL)
+        overdue = [command for command in self.commands.values() if now >= command.kill_at]
+        if overdue:
+            self.signal_all(overdue, signal.SIGKILL, spared=find_inner_runs())
+            long_overdue = [command for command in overdue if now >= command.kill_at + _SECONDS_FOR_INNER_RUNS]
+            self.signal_all(long_overdue, signal.SIGKILL)
 
     def suspend(self) -> None:
         """Stop the commands and this process, as Ctrl-Z asks. Return once they have been continued."""
