@@ -120,7 +120,9 @@ def test_mode_priority_says_what_it_costs_and_mode_load_keeps_the_sockets(tmp_pa
     assert site.text().count("Cores=") == site.text().count("Links=") == 4
     assert "socket before the order of mode priority" in site.findings(*REVERSED)["policy-mismatch"]
 
-    assert "That costs locality" in site.gres_conf(*REVERSED)
+    warnings = site.gres_conf(*REVERSED)
+    assert "That costs locality" in warnings
+    assert "0 of 4 tasks get the GPU next to them, where 4 could. That is the cost" in warnings
     assert site.order() == "3210"
     assert not re.search("Cores=|Links=", site.text())
     findings = site.findings("--topology", TWO_SOCKETS, *REVERSED)
@@ -209,3 +211,21 @@ def test_lint_states_its_scope_and_warns_of_hooks_under_configless_slurm(tmp_pat
         Site(tmp_path, None, "NodeName=n1", *settings)
         assert set(codes(slurm_json("lint", tmp_path), "warning")) == expected
     assert "only what concerns GRES and the hooks" in rverify_slurm("lint", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    "setting", ["NodeName=n1 RestrictedCoresPerGPU=2", "SelectTypeParameters=CR_Core,ENFORCE_BINDING_GRES"]
+)
+def test_mode_priority_keeps_cores_where_a_setting_of_the_site_needs_them(tmp_path, setting):
+    site = Site(tmp_path, TWO_SOCKETS, BOUND, setting)
+    assert "holds only within a socket" in site.gres_conf(*REVERSED)
+    assert site.text().count("Cores=") == 4
+    assert "policy-mismatch" not in site.findings(*REVERSED)
+
+
+def test_a_change_reminds_of_the_submission_plugin(tmp_path):
+    site = Site(tmp_path, TWO_SOCKETS, BOUND)
+    site.gres_conf()
+    rverify_slurm("install", tmp_path / "slurm.conf", "--job-submit")
+    assert "--job-submit" in site.gres_conf("--max-sessions=2")
+    assert "--job-submit" not in site.gres_conf("--max-sessions=2")

@@ -89,6 +89,12 @@ def test_nodes_fill_by_weight(cluster):
     assert hosts == ["named", "like", "unlike"]
 
 
+def test_mode_priority_takes_the_node_with_the_preferred_gpus_whatever_its_weight(slurm_cluster):
+    rules = [{"hosts": "node0", "weight": 5}, {"hosts": "node1", "gpus": [{"priority": 1}]}]
+    cluster = slurm_cluster(xml("two-socket"), policy={"mode": "priority", "nodes": rules})
+    assert cluster.out("srun", "--gres=gpu:1", "printenv", "SLURMD_NODENAME") == "node1"
+
+
 def test_mode_priority_orders_mig_instances(slurm_cluster):
     policy = {"mode": "priority", "nodes": [{"gpus": preferring(6, 0, 5, 3, 2, 7, 4, 1)}]}
     cluster = slurm_cluster(xml("mig"), nodes=1, policy=policy, constrain_devices=True)

@@ -17,6 +17,7 @@ from rverify.plugins.slurm.conf.slurm_conf import SlurmConf
 from rverify.plugins.slurm.slurmd.autodetect import detected_name, detection_order, setting_in_force
 from rverify.plugins.slurm.slurmd.cpu_layout import Sockets, core_ids_to_indexes
 from rverify.plugins.slurm.slurmd.identity import ID_COMMENT
+from rverify.plugins.slurm.slurmd.line_order import LineOrder
 from rverify.plugins.slurm.slurmd.offer import NodeOffer
 
 _ACCOUNTING_PLUGINS = {"nvidia": "nvml", "amd": "rsmi"}  # the others report no use
@@ -65,7 +66,9 @@ class AutoDetectForm:
 
     def offer(self, site_types: Mapping[int, str]) -> NodeOffer:
         """Return the host's GPUs with types that the plugin matches, and in the order that it gives them."""
-        offer = NodeOffer(self._offer.topology, self._offer.policy, self._offer.host, self._types(site_types))
+        draft = self._offer
+        order = LineOrder(by_priority=False, across_sockets=False)
+        offer = NodeOffer(draft.topology, draft.policy, draft.host, self._types(site_types), order)
         offer.gpus.sort(key=lambda offered: detection_order(offered.gpu.id, offered.gpu.is_mig, self._release))
         return offer
 

@@ -215,7 +215,7 @@ class ClusterConf:
         Slurm keeps the GPUs of one type together. Where that would break the order of mode priority, they all get one
         type, unless jobs may be asking for their own: a MIG profile, or a type that the policy or slurm.conf names.
         """
-        order = self._options.order or safe_order(self._site)
+        order = self._options.order or safe_order(self._site, host)
         offer = NodeOffer(topology, self._policy, host, site_types, order)
         if offer.follows_priorities or not offer.is_strictly_ordered:
             return offer

@@ -82,7 +82,7 @@ def generate_node(
     files: dict[int, Sequence[str]] = {}
     shards: dict[int, int] = {}
     lines = [f"AutoDetect={autodetect}"] if autodetect else []
-    cores = _cores_by_id(offer, sockets)
+    cores = cores_by_id(offer, sockets)
     # By Links=, Slurm would choose all but the first of a job's GPUs.
     has_links = not autodetect and not offer.is_strictly_ordered
     for offered in offer.gpus:
@@ -128,10 +128,10 @@ def _gpu_memory(offer: NodeOffer) -> tuple[GpuMemory, ...] | None:
     )
 
 
-def _cores_by_id(offer: NodeOffer, sockets: Sockets) -> dict[int, IdSet]:
+def cores_by_id(offer: NodeOffer, sockets: Sockets) -> dict[int, IdSet]:
     """Return each GPU's Cores=, which is empty for a line that has none."""
     cores = {offered.gpu.id: sockets.cores_near(offered.gpu) for offered in offer.gpus}
-    if offer.is_strictly_ordered and len(set(cores.values())) > 1:
+    if offer.is_strictly_ordered and offer.order.across_sockets and len(set(cores.values())) > 1:
         # Slurm chooses a job's cores first, and then takes a GPU of their socket before any earlier line.
         return dict.fromkeys(cores, IdSet())
     return cores
@@ -198,7 +198,7 @@ def _shard_lines(shards: Mapping[int, int], files: DeviceFiles, types: Mapping[i
     return lines
 
 
-def _fails_under_select_linear(offer: NodeOffer, sockets: Sockets, cores_by_id: Mapping[int, IdSet]) -> bool:
+def _fails_under_select_linear(offer: NodeOffer, sockets: Sockets, cores_of_lines: Mapping[int, IdSet]) -> bool:
     """Return whether there is a type whose GPUs, taken together, are local to only some of the cores.
 
     select/linear gives a job all cores, so no job could get a GPU of that type.
@@ -206,7 +206,7 @@ def _fails_under_select_linear(offer: NodeOffer, sockets: Sockets, cores_by_id: 
     all_cores = IdSet(range(len(sockets.cores)))
     cores_by_type: dict[str, IdSet] = {}
     for offered in offer.gpus:
-        cores = cores_by_id[offered.gpu.id] or all_cores
+        cores = cores_of_lines[offered.gpu.id] or all_cores
         cores_by_type[offered.type] = cores_by_type.get(offered.type, IdSet()) | cores
     return any(cores != all_cores for cores in cores_by_type.values())
 

@@ -100,11 +100,16 @@ def _preference_warnings(offer: NodeOffer, sockets: Sockets) -> Iterator[str]:
         fix = "To interleave them, give them all one type_name"
         yield f"the GPU preference holds only within a type: Slurm keeps the GPUs of one type together. {fix}"
     spans_sockets = len({sockets.cores_near(offered.gpu) for offered in offer.gpus}) > 1
-    if spans_sockets and offer.is_strictly_ordered:
-        cost = "That costs locality: a job's cores may be on another socket than its GPU"
-        yield f"mode priority leaves out Cores=, so that the GPU preference holds across sockets. {cost}"
-    elif spans_sockets:
+    if spans_sockets and not offer.is_strictly_ordered:
         yield "the GPU preference holds only within a socket; with --mode priority it goes before a job's socket"
+    elif spans_sockets and not offer.order.across_sockets:
+        yield "the GPU preference holds only within a socket: RestrictedCoresPerGPU or ENFORCE_BINDING_GRES is set"
+    elif spans_sockets:
+        yield (
+            "mode priority leaves out Cores=, so that the GPU preference holds across sockets. That costs locality:"
+            " a job's cores may be on another socket than its GPU, and --gpus-per-socket, --gpu-bind=closest and"
+            " --gres-flags=enforce-binding no longer work"
+        )
     if offer.is_strictly_ordered and any(offered.gpu.peers for offered in offer.gpus):
         yield "mode priority leaves out Links=, so a job gets the preferred GPUs even if they are not linked"
 

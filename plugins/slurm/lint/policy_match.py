@@ -51,6 +51,7 @@ def policy_faults(config: NodeConfig, policy: Policy, release: Release | None) -
 def _order_faults(config: NodeConfig, offer: NodeOffer, wanted: Mapping[int, OfferedGpu]) -> Iterator[Fault]:
     """Yield a fault if Slurm would take the GPUs in another order than the policy prefers."""
     ids = config.ids_at(range(len(config.gpus)))
+    order = safe_order(config.conf, config.host)
     # The order is right if priorities never rise, or if it is the best that Slurm allows, with each type together.
     priorities = [wanted[id_].priority for id_ in config.ids if id_ in wanted]
     best_priorities = [offered.priority for offered in offer.gpus]
@@ -60,11 +61,11 @@ def _order_faults(config: NodeConfig, offer: NodeOffer, wanted: Mapping[int, Off
         text = f"gres.conf lists the GPUs as {actual}, and the policy prefers {preferred}."
         if config.is_generated and config.autodetect:
             yield _mismatch(ids, f"{text} That needs --no-autodetect.", WARNING)
-        elif config.is_generated and not safe_order(config.conf).by_priority:
+        elif config.is_generated and not order.by_priority:
             yield _mismatch(ids, f"{text} That needs ConstrainDevices=yes, or the TaskProlog.", WARNING)
         else:
             yield _mismatch(ids, text)
-    elif offer.is_strictly_ordered and len({gpu.cores for gpu in config.gpus}) > 1:
+    elif offer.is_strictly_ordered and order.across_sockets and len({gpu.cores for gpu in config.gpus}) > 1:
         yield _mismatch(ids, "by Cores=, Slurm puts a job's socket before the order of mode priority.", WARNING)
     elif offer.is_strictly_ordered and any(gpu.link_count for gpu in config.gpus):
         yield _mismatch(ids, "by Links=, Slurm can put a linked GPU before the order of mode priority.", WARNING)

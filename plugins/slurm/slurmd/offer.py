@@ -114,14 +114,25 @@ class NodeOffer:
 
     @property
     def weight(self) -> int | None:
-        """Return the node's Weight=, or None if the policy gives no node a weight.
+        """Return the node's Weight=, or None if the policy gives it none.
 
-        A policy prefers the highest weight, and Slurm the lowest, from 1. So 9, 0 and -1 become 1, 10 and 11.
+        A policy prefers the highest weight, and Slurm the lowest, from 1. So 9, 0 and -1 become 1, 10 and 11. In mode
+        priority the GPUs count first: a node comes after all nodes that have a GPU of higher priority than its own.
         """
-        weights = [rule.settings.weight or 0 for rule in self.policy.nodes]
-        if not any(weights):
+        weights = [0, *(rule.settings.weight or 0 for rule in self.policy.nodes)]
+        steps_down = self._higher_priorities() if self.policy.mode == "priority" else 0
+        if not any(weights) and not steps_down:
             return None
-        return 1 + max(0, *weights) - (self.settings.weight or 0)
+        step = max(weights) - min(weights) + 1
+        return 1 + steps_down * step + max(weights) - (self.settings.weight or 0)
+
+    def _higher_priorities(self) -> int:
+        """Count the policy's GPU priorities that are higher than any on this node. A node without GPUs has none."""
+        if not self.gpus:
+            return 0
+        priorities = {0, *(gpu_rule.settings.priority or 0 for rule in self.policy.nodes for gpu_rule in rule.gpus)}
+        best = max(offered.priority for offered in self.gpus)
+        return sum(priority > best for priority in priorities)
 
 
 def nic_rules(policy: Policy, host: str) -> NicRules:

@@ -26,6 +26,7 @@ from rverify.plugins.slurm.generate.cluster_conf import ClusterConf, Options
 from rverify.plugins.slurm.generate.gres_conf import GresConf
 from rverify.plugins.slurm.generate.site.records import NODES_FILE
 from rverify.plugins.slurm.generate.site.site_conf import SiteConf
+from rverify.plugins.slurm.hooks.submission.state import state_path
 from rverify.rspec.hostlist import Hostlist
 from rverify.topology.model import Topology
 
@@ -84,7 +85,7 @@ def gres_conf_command(
     options = Options(slurm_version or installed_release(os.environ), numa_as_socket, autodetect=autodetect)
     if output_dir:
         site = SiteConf(os.path.join(output_dir, "slurm.conf"))
-        _update_files(ClusterConf(_topologies_by_host(dumps, hosts), policy, site, options), dry_run, as_json)
+        _update_files(site, ClusterConf(_topologies_by_host(dumps, hosts), policy, site, options), dry_run, as_json)
         return
     result = _lines_to_print(dumps, hosts, policy, options)
     warn(result.warnings)
@@ -104,11 +105,14 @@ def _write_text(text: str, output: str | None, dry_run: bool) -> None:
         write_output(text.encode(errors="replace").decode(), None if dry_run else output)
 
 
-def _update_files(cluster: ClusterConf, dry_run: bool, as_json: bool) -> None:
+def _update_files(site: SiteConf, cluster: ClusterConf, dry_run: bool, as_json: bool) -> None:
     """Write the site's files, and print what changed and what the admin must still edit."""
     files, steps, warnings = cluster.merge_into_site_files()
-    warn(warnings)
     changes = change_files(files, dry_run, unchanged={})
+    if state_path(site).exists() and any(change.action != "keep" for change in changes):
+        fix = "After these edits, run `rverify slurm install --job-submit` again"
+        warnings.append(f"the submission plugin still has the old GPUs and shards. {fix}")
+    warn(warnings)
     if as_json:
         echo_json({**changes_as_json(changes, dry_run), **steps.to_json(), "warnings": warnings})
         return
