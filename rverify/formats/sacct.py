@@ -20,6 +20,7 @@ from rverify.base.text import plural, quoted
 from rverify.formats.sacct_table import COMMAND, Header, Row, read_header, read_rows
 from rverify.formats.sacct_values import (
     NO_PEAKS,
+    NO_VALUE,
     GpuPeaks,
     Tres,
     parse_count,
@@ -236,7 +237,7 @@ def _is_step_zero_of(job: SacctJob, cells: Mapping[str, str]) -> bool:
     """
     if job.user and "user" in cells:
         return not cells["user"]
-    return job.asked is not None and not cells.get("reqtres")
+    return job.asked is not None and not _has_value(cells, "reqtres")
 
 
 def _read_step(name: str, cells: Mapping[str, str]) -> SacctStep:
@@ -248,10 +249,10 @@ def _read_step(name: str, cells: Mapping[str, str]) -> SacctStep:
         start=start,
         elapsed=elapsed,
         tasks=_first_count(cells, "ntasks"),
-        held=_parse_cell(cells, "alloctres", parse_tres) if cells.get("alloctres") else None,
+        held=_parse_cell(cells, "alloctres", parse_tres) if _has_value(cells, "alloctres") else None,
         total=total,
         per_task=largest if mean == NO_PEAKS else mean,
-        is_sampled=any(map(cells.get, USAGE_COLUMNS)),
+        is_sampled=_has_usage(cells),
     )
 
 
@@ -264,7 +265,7 @@ def _read_job(job_id: str, row: Row) -> SacctJob | None:
     eligible = _parse_cell(cells, "eligible", parse_time)
     start, elapsed = _read_run_time(cells)
     has_alloctres = "alloctres" in cells
-    asked = _parse_cell(cells, "reqtres", parse_tres) if cells.get("reqtres") else None
+    asked = _parse_cell(cells, "reqtres", parse_tres) if _has_value(cells, "reqtres") else None
     held = _parse_cell(cells, "alloctres" if has_alloctres else "reqtres", parse_tres)
 
     # Which columns show that a job never started depends on which the file has.
@@ -294,7 +295,7 @@ def _read_job(job_id: str, row: Row) -> SacctJob | None:
         tasks=_first_count(cells, "ntasks"),
         line=row.line,
         # sacct leaves a job's own usage empty, but a script that drops the steps may have moved theirs there.
-        steps=[_read_step("0", cells)] if any(map(cells.get, USAGE_COLUMNS)) else (),
+        steps=[_read_step("0", cells)] if _has_usage(cells) else (),
     )
 
 
@@ -302,7 +303,7 @@ def _read_run_time(cells: Mapping[str, str]) -> tuple[float | None, float | None
     """Return when a job or a step started, and for how long it ran. Either follows from the other and End."""
     start = _parse_cell(cells, "start", parse_time)
     end = _parse_cell(cells, "end", parse_time)
-    elapsed = _parse_cell(cells, "elapsedraw" if cells.get("elapsedraw") else "elapsed", parse_elapsed)
+    elapsed = _parse_cell(cells, "elapsedraw" if _has_value(cells, "elapsedraw") else "elapsed", parse_elapsed)
     if elapsed is None and start and end:
         elapsed = max(end - start, 0)
     if "start" not in cells and end and elapsed is not None:
@@ -319,6 +320,14 @@ def _with_other_columns(held: Tres, cells: Mapping[str, str]) -> Tres:
     return held._replace(nodes=nodes, cpus=cpus)
 
 
+def _has_value(cells: Mapping[str, str], column: str) -> bool:
+    return cells.get(column, "").lower() not in NO_VALUE
+
+
+def _has_usage(cells: Mapping[str, str]) -> bool:
+    return any(_has_value(cells, column) for column in USAGE_COLUMNS)
+
+
 def _parse_cell(cells: Mapping[str, str], column: str, parse: Callable[[str], _Value]) -> _Value:
     """Parse one cell, and name its column in any error. An absent column is an empty cell."""
     try:
@@ -330,6 +339,6 @@ def _parse_cell(cells: Mapping[str, str], column: str, parse: Callable[[str], _V
 def _first_count(cells: Mapping[str, str], *columns: str) -> int:
     """Return the count in the first of these columns that has a value, or 0."""
     for column in columns:
-        if cells.get(column):
+        if _has_value(cells, column):
             return _parse_cell(cells, column, parse_count)
     return 0

@@ -17,7 +17,6 @@ from typing import NamedTuple
 from rverify.formats.sacct import SacctJob, SacctStep
 from rverify.formats.sacct_values import NO_PEAKS, GpuPeaks, Tres
 from rverify.placement.report.history import MeanUse
-from rverify.topology.mig import card_in
 
 _EXTERN = "extern"  # the step that only holds the allocation, and any ssh session
 _SCRIPT_STEPS = ("batch", "interactive")  # each has one task, and lasts as long as the job
@@ -42,7 +41,7 @@ class _Mean(NamedTuple):
 
 def mean_use(job: SacctJob) -> MeanUse | None:
     """Return the mean use of each GPU that a job held or had shares of, or None if Slurm measured none of it."""
-    if has_mig_instances(job) or not job.has_gpus:  # NVML has no such figures for MIG, and Slurm then records 0
+    if not job.has_gpus:
         return None
     gpus = gpus_touched(job.held)
     spans = list(_spans(job, gpus))
@@ -50,11 +49,6 @@ def mean_use(job: SacctJob) -> MeanUse | None:
     memory = _mean(spans, [span.peaks.memory for span in spans], job.elapsed, gpus, limit=float("inf"))
     seconds = utilization.seconds or memory.seconds
     return MeanUse(seconds, utilization.value, memory.value) if seconds else None
-
-
-def has_mig_instances(job: SacctJob) -> bool:
-    """Return whether the accounting shows that a job held a MIG instance."""
-    return any(card_in(gpu_type) is not None for gpu_type, _ in job.held.by_type)
 
 
 def gpus_touched(held: Tres) -> int:
@@ -71,7 +65,7 @@ def lacks_task_count(step: SacctStep) -> bool:
 def _spans(job: SacctJob, job_gpus: int) -> Iterator[_Span]:
     """Yield a job's steps. Without Start, those of srun are laid end to end for as long as they fit in the job."""
     # Under rsmi, a step that opens no GPU has no GPU figures. Another step's show that they were being gathered.
-    is_gathered = any(_has_figures(step) for step in job.steps if step.name != _EXTERN)
+    is_gathered = any(has_figures(step) for step in job.steps if step.name != _EXTERN)
     next_start = 0.0
     for step in job.steps:
         elapsed = job.elapsed if step.elapsed is None else step.elapsed
@@ -83,14 +77,15 @@ def _spans(job: SacctJob, job_gpus: int) -> Iterator[_Span]:
             start = next_start if next_start + elapsed <= job.elapsed else 0
             next_start = start + elapsed
         gpus = job_gpus if step.held is None else gpus_touched(step.held)
-        opened_no_gpu = is_gathered and step.is_sampled and not _has_figures(step)
+        opened_no_gpu = is_gathered and step.is_sampled and not has_figures(step)
         peaks = GpuPeaks(0, 0) if opened_no_gpu else _total_peaks(step, gpus or job_gpus)
         span = _Span(max(start, 0), min(start + elapsed, job.elapsed), step, gpus, peaks)
         if span.start < span.end:
             yield span
 
 
-def _has_figures(step: SacctStep) -> bool:
+def has_figures(step: SacctStep) -> bool:
+    """Return whether Slurm recorded a step's use of GPUs."""
     return step.total != NO_PEAKS or step.per_task != NO_PEAKS
 
 

@@ -11,11 +11,12 @@ from rverify.base.files import FilePath, read_text, source_name
 from rverify.base.text import plural
 from rverify.formats.history import job_list_keys
 from rverify.formats.sacct import NO_GPUS_RECORDED, UNFINISHED_STATES, USAGE_COLUMNS, Accounting, SacctJob, parse_sacct
-from rverify.formats.sacct_gpu_use import gpus_touched, has_mig_instances, lacks_task_count, mean_use
+from rverify.formats.sacct_gpu_use import gpus_touched, lacks_task_count, mean_use
 from rverify.formats.sacct_replay import MPS_PER_GPU, request_of, types_of
 from rverify.formats.sacct_table import COMMAND
 from rverify.placement.model.job import Job
 from rverify.placement.report.history import HeldGpu, History, PastJob, Window
+from rverify.topology.mig import card_in
 
 _COLUMNS_BY_GROUPING = {"user": ("User", "UID"), "account": ("Account",), "type": ("Partition",)}
 
@@ -26,6 +27,7 @@ class NodeFacts(NamedTuple):
     shards_per_gpu: float = 0
     mps_per_gpu: float = 0
     cpus_per_core: int = 1
+    has_mig: bool = False
 
 
 def load_history(
@@ -74,7 +76,7 @@ def history_of(
     if left_out := sum(1 for record, job in zip(records, jobs) if record.has_gpus and not job.gpus):
         notes.append(f"left out: the shards or MPS shares of {plural(left_out, 'job')}. {on_unknown_shares}")
     if any(job.gpus for job in jobs):
-        notes += _use_notes(accounting, records, jobs)
+        notes += _use_notes(accounting, records, jobs, facts_of)
     elif records and not left_out:
         notes.append(NO_GPUS_RECORDED)
     return History(jobs, time.time(), notes)
@@ -109,7 +111,7 @@ def _held_gpus(record: SacctJob, facts: NodeFacts) -> Iterator[HeldGpu]:
         count_per_gpu = facts.shards_per_gpu if held.shards else facts.mps_per_gpu
     if not (count and count_per_gpu):
         return
-    measured = mean_use(record)
+    measured = None if _may_be_on_mig(record, facts) else mean_use(record)
     if measured and measured.utilization:
         # Slurm measures the job's own processes, so 25% of a GPU is all of a job's quarter.
         part_held = count / count_per_gpu / gpus_touched(held)
@@ -118,6 +120,14 @@ def _held_gpus(record: SacctJob, facts: NodeFacts) -> Iterator[HeldGpu]:
     for model, amount in (*held.by_type, (None, untyped)):
         if amount > 0:
             yield HeldGpu(amount / count_per_gpu, model=model, measured=measured)
+
+
+def _may_be_on_mig(record: SacctJob, facts: NodeFacts) -> bool:
+    """Return whether a job's GPUs may be MIG instances. NVML has no figures for those, and Slurm then records 0."""
+    if any(card_in(gpu_type) is not None for gpu_type, _ in record.held.by_type):
+        return True
+    # Where the accounting does not track the job's type, only some use shows that it had a whole card.
+    return facts.has_mig and not record.held.types and not any(step.total.utilization for step in record.steps)
 
 
 def _column_notes(accounting: Accounting, by: str) -> Iterator[str]:
@@ -129,7 +139,12 @@ def _column_notes(accounting: Accounting, by: str) -> Iterator[str]:
         yield "it has no column AllocTRES, so jobs hold what they asked for. Slurm often gives more"
 
 
-def _use_notes(accounting: Accounting, records: Sequence[SacctJob], jobs: Sequence[PastJob]) -> Iterator[str]:
+def _use_notes(
+    accounting: Accounting,
+    records: Sequence[SacctJob],
+    jobs: Sequence[PastJob],
+    facts_of: Callable[[SacctJob], NodeFacts],
+) -> Iterator[str]:
     """Yield the notes on what the measured use means, and on why some jobs have none."""
     if not any(column in accounting.columns for column in USAGE_COLUMNS):
         yield "it has no column TRESUsageInTot, so the use of the GPUs is not known"
@@ -143,9 +158,9 @@ def _use_notes(accounting: Accounting, records: Sequence[SacctJob], jobs: Sequen
         yield "Slurm records each task's peak, so the GPUs were at most this busy, and at least this idle"
     if estimated := sum(1 for record, _ in with_gpus if any(map(lacks_task_count, record.steps))):
         yield f"it has neither TRESUsageInTot nor NTasks, so each GPU of {plural(estimated, 'job')} is given one task"
-    on_mig = sum(map(has_mig_instances, unmeasured))
+    on_mig = sum(_may_be_on_mig(record, facts_of(record)) for record in unmeasured)
     if on_mig:
-        yield f"not measured: {plural(on_mig, 'job')} on MIG instances, for which Slurm has no figures"
+        yield f"not measured: {plural(on_mig, 'job')} on MIG instances or their nodes, for which Slurm has no figures"
     if len(unmeasured) > on_mig:
         needs = "Slurm 23.02 or later, a JobAcctGatherType, and AutoDetect=nvml or rsmi"
         yield f"not measured: {plural(len(unmeasured) - on_mig, 'job')}. That takes a step that has ended, {needs}"

@@ -13,7 +13,7 @@ from rverify.base.errors import InputError
 from rverify.base.text import plural, quoted
 from rverify.formats.sacct import NO_GPUS_RECORDED, Accounting, SacctJob
 from rverify.formats.sacct_values import Tres
-from rverify.placement.model.gpu_requests import is_of_model, matches_model, model_of
+from rverify.placement.model.gpu_requests import matches_model, model_of
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import Node
 from rverify.placement.model.policy import Policy
@@ -147,13 +147,16 @@ class _GpuTypes:
             return (gpu_type,)
         wanted = gpu_type.lower()
         named = [model for model, names in self._type_names_by_model.items() if wanted in names]
-        # A name that covers MIG instances beside other GPUs is the type of the whole cards alone, as in gres-conf.
+        candidates = named or [model for model in self._type_names_by_model if matches_model(model, wanted)]
+        # A type that names their card, or that covers other GPUs too, is not the type of MIG instances.
         profiles = {profile_in(model.rpartition(" ")[2]) for model in named}
-        models = [model for model in named if len(profiles) == 1 or card_in(model) is None]
-        if not named:
-            models = [model for model in self._type_names_by_model if is_of_model(model, wanted)]
-        if not models and (named or any(matches_model(model, wanted) for model in self._type_names_by_model)):
-            return (gpu_type,)  # every such card is divided into MIG instances, so the job can never run
+        models = []
+        for model in candidates:
+            card = card_in(model)
+            if card is None or (len(profiles) <= 1 and not matches_model(card, wanted)):
+                models.append(model)
+        if candidates and not models:
+            return (gpu_type,)  # every such card is divided into instances, so the job can never run
         # A request would split a model's name at these characters.
         return tuple(re.sub("[,;|]", " ", model) for model in models)
 

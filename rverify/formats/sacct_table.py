@@ -96,6 +96,8 @@ def is_sacct(text: str) -> bool:
 def read_header(text: str, source: str) -> Header:
     """Return the first header. Raise InputError if there is none, or if the output is not of `sacct -P`."""
     header = _first_header(text)
+    if not text.strip():
+        raise InputError(f"the file is empty. Make it with: {COMMAND}", source)
     if header is None:
         raise InputError(f"the header is missing, so the columns are unknown. Leave out -n: {COMMAND}", source, 1)
     headings, following = [*text.split("\n", header.line + 1), ""][header.line - 1 : header.line + 1]

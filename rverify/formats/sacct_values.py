@@ -15,7 +15,15 @@ from rverify.base.text import quoted
 from rverify.base.units import number_text, parse_duration, parse_size
 from rverify.formats.dates import WrittenDate, parse_submit
 
-_NO_TIME = ("", "unknown", "none", "invalid")
+NO_VALUE = (
+    "",
+    "na",
+    "nan",
+    "n/a",
+    "#n/a",
+    "null",
+)  # in lower case; R, pandas and databases fill empty cells with these
+_NO_TIME = (*NO_VALUE, "unknown", "none", "invalid")
 _AMOUNT = re.compile(r"(?P<number>\+?[0-9]{1,18}(\.[0-9]*)?(E[-+]?[0-9]{1,2})?) ?(?P<unit>[KMGTP](I?B)?)?", re.I)
 _WITH_EXPONENT = re.compile(r"[0-9](?:[.,](?P<decimals>[0-9]+))?E\+?(?P<exponent>[0-9]{1,2})", re.IGNORECASE)
 _WITH_THOUSANDS = re.compile(r"[0-9]{1,3}(?:[,' \xa0\u202f][0-9]{3})+")
@@ -48,6 +56,8 @@ NO_PEAKS = GpuPeaks()
 @lru_cache(maxsize=4096)
 def parse_tres(text: str) -> Tres:
     """Read a TRES list such as `cpu=8,gres/gpu:a100=2,gres/gpu=2,mem=32G,node=1`. Other resources are ignored."""
+    if text.lower() in NO_VALUE:
+        return Tres()
     amounts: dict[str, int] = {}
     for entry in filter(None, text.split(",")):
         name, equals, value = entry.strip().rpartition("=")

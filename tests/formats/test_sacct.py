@@ -134,6 +134,14 @@ def test_a_type_is_a_model_of_the_cluster_or_else_any(type_, policy, models):
     assert any("no GPU is of the type" in warning for warning in warnings) == (not models)
 
 
+@pytest.mark.parametrize(("type_name", "model"), [("small", "NVIDIA A100 1g.5gb"), ("a100", "a100")])
+def test_a_policy_may_name_instances_but_not_after_their_card(type_name, model):
+    node = synthesize(Machine(cards=[Card(model="NVIDIA A100", mig=("1g.5gb", "1g.5gb"))]))
+    policy = {"nodes": [{"gpus": [{"type_name": type_name}]}]}
+    (request,) = requests(replayed(table("AllocTRES", f"cpu=1,gres/gpu:{type_name}=1"), node, policy).jobs)
+    assert [name.replace(" MIG 1g.5gb", "") for name in request.need.models] == [model]
+
+
 def test_a_mig_type_is_its_profile():
     policy = {"nodes": [{"gpus": [{"type_name": "big"}]}]}
     rows = [f"cpu=1,gres/gpu:{name}=1,node=1" for name in ("1g.5gb", "big_3g.20gb")]
@@ -289,6 +297,13 @@ def test_each_run_counts_once_even_without_times(rows, elapsed, advises_d):
     lines = ["JobID|State|Elapsed|AllocTRES" if row == "HEAD" else f"{row}|cpu=1" for row in f"HEAD {rows}".split()]
     accounting = parse_sacct("\n".join(lines), "-")
     assert ([job.elapsed for job in accounting.jobs], "-D" in str(accounting.warnings)) == (elapsed, advises_d)
+
+
+@pytest.mark.parametrize("filler", ["NA", "NaN", "NULL"])
+def test_empty_cells_that_a_data_frame_has_filled(filler):
+    text = "JobID|Elapsed|NTasks|AllocTRES|ReqTRES\n1|60||cpu=2|cpu=2\n1.0|60|2||\n2||||cpu=1\n"
+    filled = "\n".join("|".join(cell or filler for cell in line.split("|")) for line in text.splitlines())
+    assert parse_sacct(filled, "-") == parse_sacct(text, "-")
 
 
 def test_restarts_show_that_runs_are_hidden():

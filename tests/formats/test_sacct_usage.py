@@ -5,6 +5,10 @@ import json
 import pytest
 from support import rverify_in_process
 
+from rverify.formats.sacct import parse_sacct
+from rverify.formats.sacct_history import NodeFacts, history_of
+from rverify.placement.report.history import Window
+
 G = 1 << 30
 T0 = 1772352000
 HOUR = 3600
@@ -148,6 +152,13 @@ def test_a_mig_instance_is_not_its_card_and_its_zero_is_no_measurement():
     result = report(rows, "--by", "gpu")
     assert [(row["key"], row["mean_utilization"]) for row in result["rows"]] == [("a100_1g.5gb", None), ("a100", 50)]
     assert "1 job on MIG instances" in str(result["notes"])
+
+
+def test_on_a_node_with_mig_only_a_type_or_some_use_shows_a_whole_card():
+    rows = [job(1, 1), step("1.0", 1, 0), job(2, 1), step("2.0", 1, 30), job(3, 1, gres="gpu:a100"), step("3.0", 1, 0)]
+    accounting = parse_sacct("\n".join([HEAD, *rows]), "-")
+    past = history_of(accounting, Window(), lambda _: NodeFacts(has_mig=True), "", with_requests=False, is_live=True)
+    assert [each.gpus[0].measured and each.gpus[0].measured.utilization for each in past.jobs] == [None, 30, 0]
 
 
 def test_a_share_is_judged_by_its_part_of_the_gpu():

@@ -143,7 +143,7 @@ def test_flux_inside_a_job_and_the_chain_up_to_slurm(cluster):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("pyslurm"), reason="pyslurm is not installed")
-@pytest.mark.parametrize("options", ["-N2 --gres=gpu:2 -c6 -t10", "-c2", "--gres=shard:2"])
+@pytest.mark.parametrize("options", ["-N2 --gres=gpu:2 -c6 -t10", "-c2", "--gres=shard:2", "-N2 -n3 --gpus=3 -c4"])
 def test_pyslurm_and_scontrol_give_the_same_r(cluster, options):
     submit(cluster, "-wnode0", "--gres=gpu:1", wait=True)
     job = submit(cluster, *options.split(), wait=True)

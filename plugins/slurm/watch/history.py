@@ -9,12 +9,14 @@ from collections.abc import Mapping
 
 from rverify.base.errors import UnavailableError
 from rverify.formats.sacct import SacctJob, parse_sacct
+from rverify.formats.sacct_gpu_use import has_figures
 from rverify.formats.sacct_history import NodeFacts, history_of
 from rverify.formats.sacct_replay import first_host
 from rverify.formats.sacct_table import COLUMNS
 from rverify.placement.report.history import History, Window
 from rverify.plugins.slurm.jobs.nodes import SlurmNode, parse_nodes
 from rverify.plugins.slurm.jobs.scontrol import run_client, scontrol
+from rverify.plugins.slurm.slurmd.autodetect import is_mig_type
 
 _TIMEOUT_SECONDS = 600
 _EARLIEST_TIME = 86400  # sacct reads the time 0 as "not given"
@@ -23,7 +25,7 @@ _EARLIEST_TIME = 86400  # sacct reads the time 0 as "not given"
 def read_history(env: Mapping[str, str], window: Window, with_requests: bool) -> History:
     """Return the jobs that ran within `window`. `with_requests` adds what it takes to replay each one."""
     accounting = parse_sacct(_run_sacct(env, window), "sacct")
-    needs_nodes = with_requests or any(job.held.shards or job.held.mps for job in accounting.jobs)
+    needs_nodes = with_requests or any(map(_needs_node_facts, accounting.jobs))
     nodes = parse_nodes(scontrol(["--all", "show", "node"], env)) if needs_nodes else {}
     facts_by_host = {host: _facts(node) for host, node in nodes.items()}
 
@@ -34,10 +36,17 @@ def read_history(env: Mapping[str, str], window: Window, with_requests: bool) ->
     return history_of(accounting, window, facts_of, why_unknown, with_requests=with_requests, is_live=True)
 
 
+def _needs_node_facts(job: SacctJob) -> bool:
+    """Return whether a job held shares of a GPU, or has figures for GPUs of an unknown type, which may be MIG."""
+    is_untyped = job.held.gpus and not job.held.types
+    return bool(job.held.shards or job.held.mps or (is_untyped and any(map(has_figures, job.steps))))
+
+
 def _facts(node: SlurmNode) -> NodeFacts:
     """Describe a node. The shares of a GPU are the node's mean, since sacct does not say which GPU a job was on."""
     gpus = node.gres_count("gpu") or 1
-    return NodeFacts(node.gres_count("shard") / gpus, node.gres_count("mps") / gpus, node.cpus_per_core)
+    has_mig = any(is_mig_type(entry.type) for entry in node.gres)
+    return NodeFacts(node.gres_count("shard") / gpus, node.gres_count("mps") / gpus, node.cpus_per_core, has_mig)
 
 
 def _run_sacct(env: Mapping[str, str], window: Window) -> str:
