@@ -84,7 +84,7 @@ class Control:
         return self._service.events(follow)
 
     def usage(self, by: str = "user", *, since: object = None, until: object = None) -> Reply:
-        """Return GPU time, waits and locality by user, gpu or type. Times are dates, or ages such as `7d`."""
+        """Return GPU time, use and waits by user, account, job, gpu or type. Times are dates, or ages such as `7d`."""
         from rverify.formats.dates import parse_moment
         from rverify.placement.report.usage import GROUPINGS, usage_of
 
