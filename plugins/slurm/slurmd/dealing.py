@@ -13,6 +13,7 @@ From 23.11 a task first takes a GPU whose Cores= has one of its cores.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout
@@ -33,6 +34,11 @@ class DealtGpu(NamedTuple):
 
 def tasks_next_to_gpu(gpus: Sequence[DealtGpu], layout: CpuLayout, *, is_block: bool) -> int:
     """Return the number of tasks that have a core next to their GPU. `gpus` are in the order of the lines."""
+    return _count(tuple(gpus), layout, is_block)
+
+
+@lru_cache(maxsize=256)  # a cluster may have thousands of NodeName lines for a few kinds of node
+def _count(gpus: tuple[DealtGpu, ...], layout: CpuLayout, is_block: bool) -> int:
     free = list(gpus)
     count = 0
     for cores in _cores_of_tasks(len(gpus), layout, is_block):
