@@ -7,8 +7,8 @@ import pytest
 from slurm_support import hybrid_xml, rverify_slurm, slurm_json
 from support import codes, limits, rverify, write, xml
 
-from rverify import Card, Gpu, Machine, synthesize
-from rverify.plugins.slurm.slurmd.offer import default_type
+from rverify import Card, Gpu, Machine, Topology, parse_policy, synthesize
+from rverify.plugins.slurm.slurmd.offer import NodeOffer, default_type
 
 
 def generated(path, *flags):
@@ -111,3 +111,10 @@ def test_a_hint_where_numa_nodes_are_nearer_than_sockets(tmp_path):
     one_socket = plain.replace('type="Package"', 'type="Group"')
     assert hints(one_socket) == ["--numa-as-socket would give jobs the 8 cores next to their GPU, and not any of 16"]
     assert hints(plain) == hints(one_socket, "--numa-as-socket") == []
+
+
+@pytest.mark.parametrize(("name", "expected"), [("a100", "a100_1g.5gb"), ("small", "small")])
+def test_a_cards_name_is_not_the_type_of_its_mig_instances(name, expected):
+    instance = Gpu(0, 0, "nvidia", "NVIDIA A100-SXM4-40GB", partition=0, profile="1g.5gb")
+    policy = parse_policy({"nodes": [{"gpus": [{"type_name": name}]}]})
+    assert NodeOffer(Topology(None, (), (instance,)), policy, "n").gpus[0].type == expected

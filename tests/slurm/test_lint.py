@@ -1,12 +1,13 @@
 """Reading Slurm's configuration, finding its traps, and writing gres.conf."""
 
+import json
 from pathlib import Path
 
 import pytest
 from slurm_support import rverify_slurm, slurm_json
 from support import EVERY_XML, codes, limits, write, xml
 
-from rverify import InputError, load_topology, parse_policy
+from rverify import InputError, formats, load_topology, parse_policy
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf
 from rverify.plugins.slurm.generate.cluster_conf import ClusterConf, Options
 from rverify.plugins.slurm.generate.site.site_conf import SiteConf
@@ -140,11 +141,30 @@ def test_what_gres_conf_writes_passes_lint(tmp_path, path):
 
 
 def test_gres_conf_names_what_slurm_cannot_honour(tmp_path):
-    policy = limits(2, job_types={"a": {}}, nodes=[{"max_sessions": 3, "resources": {"scratch": "1T"}}])
+    gpu = {"memory": "8G", "max_foreign_memory": "1G", "job_types": ["a"]}
+    node = {"group": "rack1", "max_sessions": 3, "job_types": ["a"], "resources": {"scratch": "1T"}, "gpus": [gpu]}
+    policy = {
+        "mode": "dense",
+        "job_types": {"a": {}},
+        "gpu_resources": {"example.com/gpu": {}},
+        "queue": {"order": "priority"},
+        "mps_threads": True,
+        "users": [{"max_gpus": 1}],
+        "default_sessions": 1,
+        "nodes": [node],
+    }
     done = rverify_slurm("gres-conf", xml("two-socket"), "--policy", write(tmp_path / "p", policy))
-    for part in ("job_types", "the node's max_sessions", "resources (scratch)"):
-        assert f"Slurm cannot honour {part}" in done.stderr
+    refused = "\n".join(line for line in done.stderr.splitlines() if "Slurm cannot honour" in line)
+    assert [key for key in (*policy, *node, *gpu) if key not in refused] == ["nodes", "gpus"]
     assert "Name=gpu Type=synthetic_gpu File=/dev/nvidia2 Cores=8-15 Links=0,0,-1,1 Flags=nvidia_gpu_env" in done.stdout
+
+    # Every other key has a row in docs/slurm-placement.md, or only selects what a rule is for.
+    honoured = {"max_hca_per_gpu", "weight", "nics", "enabled", "priority", "type_name", "session_memory"}
+    schema = Path(formats.__file__).with_name("schemas").joinpath("policy.schema.json").read_text()
+    top = json.loads(schema)["properties"]
+    of_nodes = top["nodes"]["items"]["properties"]
+    keys = {*top, *of_nodes, *of_nodes["gpus"]["items"]["properties"]}
+    assert keys - {*policy, *node, *gpu} == {*honoured, "version", "hosts", "ids", "model", "vendor"}
 
 
 def test_a_model_name_cannot_add_a_line(tmp_path):

@@ -2,8 +2,12 @@
 
 import json
 import re
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
+from accounted_cluster import AccountedCluster
 from slurm_support import OPENING, cancel_all, held_gpus, slurm_json, submit
 from support import RVERIFY, codes, write, xml
 
@@ -112,6 +116,12 @@ def test_without_a_device_cgroup_the_mask_names_the_gpu_that_was_booked(slurm_cl
     assert (held_gpus(cluster, job), mask.read_text().strip(), of_step) == (first, first, first)
 
 
+def test_in_mode_load_a_preference_holds_within_each_socket(slurm_cluster):
+    policy = {"nodes": [{"gpus": preferring(3, 2, 1, 0)}]}
+    cluster = slurm_cluster(xml("two-socket"), nodes=1, policy=policy, constrain_devices=True)
+    assert gpus_of_jobs(cluster, 2, "--gres=gpu:1", "-c16") in (["1", "3"], ["3", "1"])
+
+
 def test_mode_load_spreads_shards_and_session_memory_gives_each_model_its_own(slurm_cluster):
     policy = {"mode": "load", "nodes": [{"gpus": [{"session_memory": "4G"}]}]}
     cluster = slurm_cluster(xml("unequal"), nodes=1, policy=policy)
@@ -151,3 +161,25 @@ def test_the_autodetect_form_gets_its_cores_from_the_driver_and_keeps_its_shards
         assert cluster.out("sinfo", "-ho%G").startswith("gpu:4(S:0-1),shard:10")
         assert gpus_of_jobs(cluster, 1, "--gres=shard:4") == ["3"]
         assert codes(json.loads(cluster.out(RVERIFY, "slurm", "audit", "--json"))) == {}
+
+
+def test_slurm_records_the_use_of_gpus_under_the_autodetect_form(tmp_path, monkeypatch):
+    if reason := AccountedCluster.missing() or (not shutil.which("cc") and "there is no C compiler"):
+        pytest.skip(reason)
+    source = Path(__file__).with_name("stand_in_rsmi.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "librocm_smi64.so", source], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    dump = write(tmp_path / "node.xml", synthesize(Machine(cards=[Card(0, "amd")])))
+    lines = slurm_json("gres-conf", dump, "--autodetect")["gres_conf"]
+    gres = "\n".join([*lines, ""]).replace("/dev/dri/renderD128", "{dev}/nvidia0")
+    settings = {
+        "JobAcctGatherType": "jobacct_gather/linux",
+        "JobAcctGatherFrequency": "task=1",
+        "GresTypes": "gpu,shard",
+    }
+    with AccountedCluster(dump, gres=gres, node={"Gres": "gpu:1"}, settings=settings) as cluster:
+        if cluster.version < releases.GPU_ACCOUNTING or "weren't able to find that lib" in cluster.log():
+            pytest.skip("this Slurm cannot record the use of AMD GPUs")
+        job = submit(cluster, "--gres=gpu:1", script="env GPU_USE=80:1024 sleep 600", wait=True)
+        command = ("sstat", "-anP", "-oTRESUsageInMax", "-j", job)
+        cluster.wait_until(lambda: "gres/gpuutil=80" in cluster.run(*command, check=False).stdout, "the job's use")

@@ -154,6 +154,12 @@ def _unsupported_policy_parts(offer: NodeOffer) -> Iterator[str]:
         yield "default_sessions: a job gets shards only if it asks with --gres=shard:N"
     if any(gpu.memory and not gpu.session_memory for gpu in gpus):
         yield "GPU memory: Slurm does not count it"
+    if any(gpu.max_foreign_memory is not None for gpu in gpus):
+        yield "max_foreign_memory: Slurm does not see what other programs use"
+    if policy.mps_threads:
+        yield "mps_threads: use Slurm's own gres/mps"
+    if policy.mode in ("pack", "dense") and not offer.has_shards:  # with shards, `_shard_warnings` says more
+        yield f"mode {policy.mode}: its select plugin chooses the node"
     if policy.job_types or node.job_types is not None or any(gpu.job_types is not None for gpu in gpus):
         yield "job_types: use partitions or QOS"
     if policy.gpu_resources:

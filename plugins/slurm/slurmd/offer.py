@@ -10,10 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rverify.base.keys import last_wins
+from rverify.placement.model.gpu_requests import matches_model, model_of
 from rverify.placement.model.policy import GpuSettings, NodeRule, NodeSettings, Policy, settings_of_gpu
 from rverify.plugins.slurm.slurmd.divided_cards import group_by_device_file, without_repeated_files
 from rverify.plugins.slurm.slurmd.line_order import LineOrder
 from rverify.rspec.idset import IdSet
+from rverify.topology.mig import card_in
 from rverify.topology.model import Gpu, Topology
 
 _MAX_TYPE_LENGTH = 60
@@ -173,15 +175,17 @@ def _enabled_gpus(topology: Topology, rules: Sequence[NodeRule], site_types: Map
 
 
 def _with_profiles_in_types(gpus: Sequence[OfferedGpu]) -> list[OfferedGpu]:
-    """Append the MIG profile to a `type_name` that covers several profiles: `a100` becomes `a100_1g.5gb`.
+    """Append the MIG profile to a `type_name` that covers several profiles, or is the card's name: `a100_1g.5gb`.
 
-    A rule for a model also matches its MIG instances, and a job must still be able to ask for one size.
+    A rule for a model also matches its MIG instances. A job must still be able to ask for one size, and one that asks
+    for the card must not get an instance.
     """
     result = []
     for offered in gpus:
         if offered.gpu.is_mig and offered.is_named_by_policy:
             profiles = {other.gpu.profile for other in gpus if other.type == offered.type}
-            if len(profiles) > 1:
+            names_the_card = matches_model(card_in(model_of(offered.gpu)) or "", offered.type)
+            if len(profiles) > 1 or names_the_card:
                 offered = offered._replace(type=f"{offered.type}_{offered.gpu.profile}")
         result.append(offered)
     return result
