@@ -161,9 +161,9 @@ def test_autodetect_is_offered_and_can_be_turned_on_and_off_again(tmp_path):
     assert "--autodetect" in site.gres_conf()
     assert "is turned off" not in site.gres_conf("--autodetect", "--max-sessions=2")
     text = site.text()
-    assert "NodeName=n1 AutoDetect=nvml\nNodeName=n1 Name=gpu File=/dev/nvidia0 Flags=nvidia_gpu_env  #" in text
+    assert "NodeName=n1 AutoDetect=nvml\nNodeName=n1 Name=gpu Type=synthetic_gpu File=/dev/nvidia0 Flags" in text
     assert not re.search("AutoDetect=off|Cores=|Links=", text)
-    assert "Gres=gpu:4,shard:8" in site.text("rverify-nodes.conf")
+    assert "Gres=gpu:synthetic_gpu:4,shard:8" in site.text("rverify-nodes.conf")
     assert site.findings() == site.findings("--topology", TWO_SOCKETS, "--max-sessions=2") == {}
 
     site.gres_conf("--max-sessions=2")

@@ -18,7 +18,7 @@ from rverify.plugins.slurm.slurmd.autodetect import detected_name, detection_ord
 from rverify.plugins.slurm.slurmd.cpu_layout import Sockets, core_ids_to_indexes
 from rverify.plugins.slurm.slurmd.identity import ID_COMMENT
 from rverify.plugins.slurm.slurmd.line_order import LineOrder
-from rverify.plugins.slurm.slurmd.offer import NodeOffer
+from rverify.plugins.slurm.slurmd.offer import NodeOffer, default_type
 
 _ACCOUNTING_PLUGINS = {"nvidia": "nvml", "amd": "rsmi"}  # the others report no use
 _TYPE_IN_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
@@ -38,6 +38,8 @@ class AutoDetectForm:
         self.warnings: list[str] = []
         self._offer = offer
         self._release = release
+        declared = site.nodes[offer.host].gres if offer.host in site.nodes else ()
+        self._has_types = any(entry.name == "gpu" and entry.type for entry in declared)
         lines = [gres_line.line for gres_line in site.gres_lines_of(offer.host)]
         in_force = setting_in_force(lines, release, faults=[])
         if is_wanted is None:
@@ -75,16 +77,17 @@ class AutoDetectForm:
     def _types(self, site_types: Mapping[int, str]) -> dict[int, str]:
         """Return each GPU's type, for where the policy names none. The plugin matches only a part of a card's name.
 
-        The name of an AMD card cannot be told from a dump. So if nobody has named a type, the GPUs get none.
+        The name of an AMD card cannot be told from a dump. So the GPUs get no type unless jobs may be asking for one.
         """
         gpus = self._offer.gpus
-        needs_types = site_types or any(offered.is_named_by_policy or offered.gpu.is_mig for offered in gpus)
-        if not needs_types:
+        are_named = any(offered.is_named_by_policy or offered.gpu.is_mig for offered in gpus)
+        if not (self._has_types or site_types or are_named):
             return {offered.gpu.id: "" for offered in gpus}
         types = {}
         for offered in gpus:
-            found = _TYPE_IN_NAME.search(detected_name(offered.gpu))
-            if found and not offered.gpu.is_mig:  # an instance's default type, its profile, is a part of its name
+            name = detected_name(offered.gpu)
+            found = _TYPE_IN_NAME.search(name)
+            if found and default_type(offered.gpu) not in name:
                 types[offered.gpu.id] = found[0]
         return {**types, **site_types}
 
