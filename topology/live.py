@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from rverify.topology import driver_info
 from rverify.topology.drivers.enumeration import has_a_card_in_common
-from rverify.topology.drivers.error_record import ErrorRecord
 from rverify.topology.drivers.query import query_drivers
 from rverify.topology.drivers.report import DriverReport
 from rverify.topology.model import Topology
@@ -62,22 +61,22 @@ def add_driver_info(
     return write_xml(parsed.root) if is_changed else xml
 
 
-def with_live_state(stored: Topology, record: ErrorRecord | None = None) -> Topology:
+def with_live_state(stored: Topology, reports: Sequence[DriverReport]) -> Topology:
     """Return a whole node's stored topology, with present GPU health and link state if it describes this machine.
 
-    A driver that fails adds a warning in either case. `record` is as `query_drivers` takes it.
+    A driver that has failed adds a warning in either case. The stored health, which may be long out of date, does
+    not stand in for its answer.
     """
     from rverify.topology.drivers import readings
 
-    reports = query_drivers(record) if readings.is_identifiable(stored) else ()
-    failures = [
-        driver_failure_warning(f"the {report.vendor} driver {report.failure}")
-        for report in _failed_reports(reports, stored)
-    ]
+    failed = _failed_reports(reports, stored)
+    failures = [driver_failure_warning(f"the {report.vendor} driver {report.failure}") for report in failed]
     topology = stored
     if readings.is_this_machine(stored, reports):
         topology = readings.with_health(stored, readings.complete_reports(stored, reports))
         topology = readings.with_live_ports(topology)
+    elif failed:
+        topology = readings.without_health(stored)
     return replace(topology, doubts=(*stored.doubts, *failures))
 
 

@@ -17,7 +17,7 @@ from rverify.topology.drivers.report import Device, DriverReport, UnusedCard
 from rverify.topology.drivers.states import FOR_A_GUEST, HIDDEN, LOST, NO_DRIVER, OFF_THE_BUS
 
 _LIBRARY = "libnvidia-ml.so.1"
-_PCI_VENDOR = "0x10de"
+PCI_VENDOR = "0x10de"
 
 
 def uses_library() -> bool:
@@ -44,7 +44,7 @@ def _query_cards() -> DriverReport | None:
         return report
 
     # Account for each card that NVML did not mention: it is unused, hidden or lost.
-    cards = kernel.gpu_cards(_PCI_VENDOR)
+    cards = kernel.gpu_cards(PCI_VENDOR)
     mentioned = {device.pci for device in report.listed} | {card.pci for card in report.unused}
     unused = _unused_cards(cards, mentioned)
     in_module = nvidia_kernel.card_addresses()

@@ -11,7 +11,7 @@ from rverify.topology import mig, shared_memory
 from rverify.topology.drivers import kernel, nvidia_kernel, nvml_health, xids
 from rverify.topology.drivers.nvidia_kernel import InstanceIds
 from rverify.topology.drivers.report import Device, DriverReport, GpuUsage, Process, UnusedCard
-from rverify.topology.drivers.states import HIDDEN, LOST, OK, UNHEALTHY
+from rverify.topology.drivers.states import HIDDEN, LOST, OK, REFUSED, UNHEALTHY, VERSION_MISMATCH
 
 Handle = Any
 """NVML's opaque handle of a card, a MIG instance or an event set."""
@@ -25,6 +25,16 @@ _PROCESS_LISTS = (
     "nvmlDeviceGetMPSComputeRunningProcesses",
 )
 _BROKEN_CARD_ERRORS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_NOT_READY = 27  # NVML_ERROR_NOT_READY, which older bindings lack
+# When NVML does not start with one of these, another process, or a later try, may well get through.
+_INCONCLUSIVE_ERRORS = (
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_OPERATING_SYSTEM,
+    pynvml.NVML_ERROR_MEMORY,
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    _NOT_READY,
+)
 
 
 def query() -> DriverReport | None:
@@ -35,7 +45,7 @@ def query() -> DriverReport | None:
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
             return None
-        return DriverReport("nvidia", failure=f"refused to start: {error}")
+        return DriverReport("nvidia", failure=_start_failure(error))
     event_set = _call("nvmlEventSetCreate")
     cards = [_Card(index, event_set) for index in range(count)]
     events = _fatal_xids(event_set) if event_set else {}
@@ -61,6 +71,15 @@ def query() -> DriverReport | None:
         version=_call("nvmlSystemGetDriverVersion"),
         errors=tuple(xids.card_errors(for_xids)),
     )
+
+
+def _start_failure(error: Any) -> str:
+    """Return the `DriverReport.failure` for an error with which NVML did not start."""
+    if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return VERSION_MISMATCH
+    if error.value in _INCONCLUSIVE_ERRORS:
+        return f"could not be asked: {error}"
+    return f"{REFUSED}: {error}"
 
 
 class _Card:

@@ -10,14 +10,14 @@ import pynvml
 
 from rverify.base.text import plural
 from rverify.topology.drivers.report import Device
-from rverify.topology.drivers.states import OK, UNHEALTHY, with_cure
+from rverify.topology.drivers.states import JOINING_FABRIC, OK, PROHIBITED, UNHEALTHY, with_cure
 from rverify.topology.drivers.xids import RECOVERY_ACTIONS
 
 Call = Callable[..., Any]
 """Calls the function of NVML with this name, and returns None where the call is not supported or not allowed."""
 
 _RECOVERY_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack
-_JOINING_FABRIC = (pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED, pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS)
+_JOINING_STATES = (pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED, pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS)
 _HARMLESS_FABRIC_STATUSES = (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION)
 
 
@@ -89,7 +89,7 @@ def with_compute_mode(call: Call, handle: Any, device: Device) -> Device:
     mode = call("nvmlDeviceGetComputeMode", handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED and device.state == OK:
         cure = f"set the mode as root (nvidia-smi -i {device.pci} -c DEFAULT)"
-        return device._replace(state=UNHEALTHY, problem=with_cure("its compute mode is Prohibited", cure))
+        return device._replace(state=UNHEALTHY, problem=with_cure(PROHIBITED, cure))
     if mode not in (pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD):
         return device
     # A display server or another graphics process does not take the card's one context.
@@ -110,9 +110,9 @@ def _fabric_problem(call: Call, card: Any) -> str | None:
     info = _fabric_info(call, card)
     if info is None:
         return None
-    if info.state in _JOINING_FABRIC:
+    if info.state in _JOINING_STATES:
         cure = "wait if the node has just booted, or else start nvidia-fabricmanager and read its log"
-        return with_cure("it has not joined its NVLink fabric", cure)
+        return with_cure(JOINING_FABRIC, cure)
     if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status not in _HARMLESS_FABRIC_STATUSES:
         cure = "read the log of nvidia-fabricmanager, then reset the GPUs and restart it, or reboot"
         return with_cure(f"it failed to join its NVLink fabric: {pynvml.NVMLError(info.status)}", cure)

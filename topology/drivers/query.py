@@ -21,13 +21,14 @@ from rverify.base.errors import InputError
 from rverify.base.forks import fork
 from rverify.topology.drivers.error_record import ErrorRecord
 from rverify.topology.drivers.report import DriverReport
+from rverify.topology.drivers.states import NO_ANSWER
 
 VENDORS = ("nvidia", "amd", "intel")  # each names a module of this package
 TIMEOUT_VARIABLE = "RVERIFY_DRIVER_TIMEOUT"
 _PYTHON_VARIABLE = "RVERIFY_PYTHON"  # under Flux, the interpreter that has our dependencies
 
 # In seconds.
-_DEFAULT_TIMEOUT = 10.0
+DEFAULT_TIMEOUT = 10.0
 _MAX_TIMEOUT = 3600
 _EXIT_WAIT = 0.05  # for the exit of a child that has sent its message, or has been cancelled
 _FAILURE_WAIT = 1.0  # for the exit status of a child that sent no message
@@ -39,18 +40,19 @@ _unreaped_children: list[_Child] = []
 _prefetched: list[_Query] = []
 
 
-def query_drivers(record: ErrorRecord | None = None) -> tuple[DriverReport, ...]:
+def query_drivers(record: ErrorRecord | None = None, timeout: float = DEFAULT_TIMEOUT) -> tuple[DriverReport, ...]:
     """Return a report for each driver that is present, including those that failed.
 
     The cards' earlier errors count too. A caller that watches the node passes a `record` that keeps the new ones.
+    `timeout` is the seconds to wait for the drivers, unless RVERIFY_DRIVER_TIMEOUT sets them.
     """
-    query = _prefetched.pop() if _prefetched else _Query()
+    query = _prefetched.pop() if _prefetched else _Query(timeout)
     return (record or ErrorRecord()).apply(query.reports())
 
 
 def prefetch_reports() -> None:
     """Start the next query now, so that the drivers work while a command does its imports."""
-    _prefetched.append(_Query())
+    _prefetched.append(_Query(DEFAULT_TIMEOUT))
 
 
 def cancel_prefetch() -> None:
@@ -62,8 +64,8 @@ def cancel_prefetch() -> None:
 class _Query:
     """One query of all drivers. The children start when it is made."""
 
-    def __init__(self) -> None:
-        self._timeout = configured_timeout()
+    def __init__(self, timeout: float) -> None:
+        self._timeout = configured_timeout(timeout)
         self._deadline = time.monotonic() + self._timeout
         _unreaped_children[:] = [child for child in _unreaped_children if child.wait(0) is None]
         # A child that is stuck in the kernel survives SIGKILL. Skip its vendor, or a periodic caller would pile up
@@ -95,7 +97,7 @@ class _Query:
             _unreaped_children.append(child)
         ended_by_own_alarm = not message and status == -signal.SIGALRM
         if message is None or ended_by_own_alarm:
-            return DriverReport(child.vendor, failure=f"did not answer in {self._timeout:g} s ({TIMEOUT_VARIABLE})")
+            return DriverReport(child.vendor, failure=f"{NO_ANSWER} in {self._timeout:g} s ({TIMEOUT_VARIABLE})")
         if message == _NO_DRIVER:
             return None
         try:
@@ -155,7 +157,7 @@ class _Child:
             time.sleep(0.0005)
 
 
-def configured_timeout(default: float = _DEFAULT_TIMEOUT) -> float:
+def configured_timeout(default: float = DEFAULT_TIMEOUT) -> float:
     """Return the seconds to wait for a vendor's library. Raise InputError if the variable that sets them is bad."""
     text = os.environ.get(TIMEOUT_VARIABLE)
     with contextlib.suppress(ValueError):

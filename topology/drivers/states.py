@@ -13,6 +13,14 @@ FAULT_CODES = {LOST: "gpu-lost", UNHEALTHY: "gpu-unhealthy"}  # the finding for 
 OFF_THE_BUS = "it no longer answers on the bus"  # the problem of a lost card that its driver still lists
 NO_DRIVER = "it is on the bus, and no driver has taken it"
 FOR_A_GUEST = "it is a virtual function, for a virtual machine"  # why a card is not counted
+# These two start the problems of cards that cannot be used, although nothing in them has failed.
+PROHIBITED = "its compute mode is Prohibited"
+JOINING_FABRIC = "it has not joined its NVLink fabric"
+
+# These start a `DriverReport.failure` that is the driver's own. Any other, such as a crash, may be the caller's.
+NO_ANSWER = "did not answer"
+REFUSED = "refused to start"
+VERSION_MISMATCH = f"{REFUSED}: there is a version mismatch between its library and its kernel module"
 
 _CURE = ". To fix that, "
 
