@@ -9,6 +9,7 @@ from rverify.base.text import named_ids, plural
 from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf
+from rverify.plugins.slurm.hooks.submission.wiring import plugin_faults
 from rverify.plugins.slurm.hooks.wiring import wiring_faults
 from rverify.plugins.slurm.jobs.cluster import ClusterState
 from rverify.plugins.slurm.jobs.nodes import SlurmNode
@@ -36,7 +37,7 @@ def lint_with_hooks(
     installed: Release | None = None,
 ) -> Report:
     """Lint a site's files, as `lint` does, and also check that they run the installed hooks."""
-    hooks = cluster_findings(wiring_faults(conf, release), len(conf.nodes))
+    hooks = cluster_findings([*wiring_faults(conf, release), *plugin_faults(conf, policy)], len(conf.nodes))
     return lint(conf, topology, policy, release, installed).with_findings(*hooks)
 
 

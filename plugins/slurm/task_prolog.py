@@ -1,14 +1,15 @@
-"""The TaskProlog: export the NICs closest to a task's GPUs, and the variables that must go with Slurm's mask.
+"""The TaskProlog: give a task the GPUs and NICs next to its CPUs, and the variables that must go with Slurm's mask.
 
     python -I -S task_prolog.py TABLE
 
 slurmstepd runs this before every task, and applies the `export NAME=VALUE` and `unset NAME` lines that it prints. A
-"mask" is a variable that selects GPUs, such as CUDA_VISIBLE_DEVICES. The script never changes which GPUs a task has,
-but where a runtime such as CUDA numbers them differently from Slurm, it rewrites the mask in the runtime's numbers.
+"mask" is a variable that selects GPUs, such as CUDA_VISIBLE_DEVICES. The script never changes which GPUs a step has on
+the node. It may change their order in a mask that all tasks share, or which task has which under --gpus-per-task. And
+where a runtime such as CUDA numbers them differently from Slurm, it rewrites the mask in the runtime's numbers.
 
-To start quickly, it is a plain script that imports none of rverify's modules, except under NVIDIA's MPS. The GPUs and
-their vendors' rules are in TABLE, which the Prolog and the health check write for the node (see hooks/task_table.py). A
-"row" is a position in the table's list of GPUs.
+To start quickly, it is a plain script that imports none of rverify's modules, except for several bound tasks and under
+NVIDIA's MPS. The GPUs and their vendors' rules are in TABLE, which the Prolog and the health check write for the node
+(see hooks/table_format.py). A "row" is a position in the table's list of GPUs.
 """
 
 from __future__ import annotations
@@ -25,67 +26,20 @@ _MPS_DEFAULT_PIPE_DIRECTORY = "/tmp/nvidia-mps"
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping
-    from typing import TypedDict
 
-    class VendorRules(TypedDict):
-        """The variables that one vendor's runtime reads."""
-
-        vendor: str
-        mask: str  # the variable that selects its GPUs
-        settings: dict[str, str]  # variables that must go with the mask
-        hidden: dict[str, str]  # variables that hide all of its GPUs
-        borrowed: str | None  # another vendor's mask, which the runtime reads too
-        shield: str | None  # a second mask, applied after `mask`; while it is set, `borrowed` is not read
-        order: str | None  # the variable in `settings` that fixes the GPUs' order; a stored table may lack the key
-
-    class FabricRules(TypedDict):
-        """A variable that selects the NICs of one kind of fabric."""
-
-        kind: str
-        variable: str
-        prefix: str  # goes before the list of NICs
-
-    class NodeRules(TypedDict):
-        """The rules for the vendors and fabrics that a node has."""
-
-        vendors: list[VendorRules]
-        fabrics: list[FabricRules]
-        stale: list[str]  # masks that must not be inherited, since they would filter the task's GPUs again
-
-    class Gpu(TypedDict):
-        """One row of the table."""
-
-        vendor: str
-        index: int  # its number in its runtime, where every GPU can be opened
-        uuid: str | None
-        file: str | None  # the device file that a cgroup allows or denies
-        nics: dict[str, list[str]]  # by kind of fabric
-
-    class Numbering(TypedDict):
-        """Slurm's numbering of the GPUs, on a node where that differs from the runtimes'."""
-
-        mask: str  # the variable that has Slurm's numbers
-        copy: str  # the variable in which Slurm's numbers are saved when `mask` is rewritten
-        rows: list[int]  # the row of each of Slurm's GPUs
-        uuids: dict[str, str]  # by row, for GPUs that no index selects
-        counts_from_zero: bool  # Slurm numbers only the task's own GPUs, as it does under ConstrainDevices
-
-    class Table(TypedDict):
-        """The whole file."""
-
-        version: int
-        rules: NodeRules
-        gpus: list[Gpu]
-        numbering: Numbering | None  # a stored table may lack the key
+    from rverify.plugins.slurm.hooks.bound_step import BoundStep
+    from rverify.plugins.slurm.hooks.table_format import FabricRules, Gpu, NodeRules, Numbering, Table, VendorRules
 
 
 def main(path: str) -> None:
     """Print the lines for slurmstepd, from the table in the file `path`."""
     with open(path, encoding="utf-8") as file:
         table: Table = json.load(file)
+    stem = path.removesuffix(".json")
     if table["version"] != TABLE_VERSION:
-        table = _rebuilt_table(host=os.path.basename(path).removesuffix(".json"))
-    print("\n".join(instructions(table["rules"], table["gpus"], os.environ, table.get("numbering"))))
+        table = _rebuilt_table(host=os.path.basename(stem))
+    lines = instructions(table["rules"], table["gpus"], os.environ, table.get("numbering"), f"{stem}.jobs")
+    print("\n".join(lines))
 
 
 def _rebuilt_table(host: str) -> Table:
@@ -104,16 +58,31 @@ def _rebuilt_table(host: str) -> Table:
 
 
 def instructions(
-    rules: NodeRules, gpus: list[Gpu], env: Mapping[str, str], numbering: Numbering | None = None
+    rules: NodeRules,
+    gpus: list[Gpu],
+    slurms_env: Mapping[str, str],
+    numbering: Numbering | None = None,
+    jobs_file: str | None = None,
 ) -> Iterator[str]:
-    """Yield the lines for slurmstepd, for a task whose environment is `env`."""
+    """Yield the lines for slurmstepd. `jobs_file` is the Prolog's record of the GPUs that each job was given."""
+    step = _bound_step(slurms_env)
+    env = dict(slurms_env)
+    if step:
+        openable = {number: gpus[row] for number, row in _rows_by_slurm_number(numbering, gpus).items()}
+        is_confined = not all(_can_open(gpu["file"]) for gpu in gpus)
+        env.update(step.choose_gpus(rules, openable, None if is_confined else jobs_file))
+
     renumbered = _renumbered_masks(numbering, gpus, env) if numbering else {}
     if numbering and renumbered:
         slurms_mask = env[numbering["mask"]]
-        variables = _mask_variables(rules, renumbered, slurms_mask, env)
-        variables[numbering["copy"]] = slurms_mask
-        yield from (f"export {name}={value}" for name, value in variables.items())
-        env = {**env, **variables}
+        env.update(_mask_variables(rules, renumbered, slurms_mask, env))
+        env[numbering["copy"]] = slurms_mask
+
+    own_gpus = _selected_gpus(rules, gpus, env)
+    if step:
+        masks, own_gpus = step.order_mask(rules, own_gpus, env)
+        env.update(masks)
+    yield from (f"export {name}={value}" for name, value in env.items() if slurms_env.get(name) != value)
 
     for vendor in rules["vendors"]:
         if renumbered and vendor["vendor"] not in renumbered:
@@ -125,22 +94,44 @@ def instructions(
 
     yield from _mps_lines(rules, gpus, env)
 
-    selected = _selected_gpus(rules, gpus, env)
     for fabric in rules["fabrics"]:
-        yield from _nic_lines(fabric, selected, env)
+        yield from _nic_lines(fabric, own_gpus, env)
+
+
+def _make_rverify_importable() -> None:
+    """Put the package on the path, which -S leaves bare. This file is rverify/plugins/slurm/task_prolog.py."""
+    sys.path.append(os.path.abspath(f"{__file__}/../../../.."))
+
+
+def _bound_step(env: Mapping[str, str]) -> BoundStep | None:
+    """Return the task's step, if that has several tasks on this node and Slurm has bound them to CPUs."""
+    if "," not in env.get("SLURM_GTIDS", "") or not env.get("SLURM_CPU_BIND_LIST"):
+        return None
+    _make_rverify_importable()
+    from rverify.plugins.slurm.hooks.bound_step import bound_step
+
+    return bound_step(env)
+
+
+def _rows_by_slurm_number(numbering: Numbering | None, gpus: list[Gpu]) -> dict[str, int]:
+    """Return the row of each GPU that this task can open, by the number that it has in Slurm's masks."""
+    runtime_numbers = _runtime_numbers(gpus)
+    if numbering is None:
+        return {number: row for row, number in runtime_numbers.items()}
+    rows = numbering["rows"]
+    if numbering["counts_from_zero"]:
+        rows = sorted(row for row in rows if row in runtime_numbers)
+    return {str(position): row for position, row in enumerate(rows) if row in runtime_numbers}
 
 
 def _renumbered_masks(numbering: Numbering, gpus: list[Gpu], env: Mapping[str, str]) -> dict[str, str]:
     """Return, by vendor, Slurm's mask in the runtime's numbers. Return {} unless each entry is a GPU that opens."""
     runtime_numbers = _runtime_numbers(gpus)
-    rows = numbering["rows"]
-    if numbering["counts_from_zero"]:
-        rows = sorted(row for row in rows if row in runtime_numbers)
-    row_by_slurm_number = {str(position): row for position, row in enumerate(rows)}
+    row_by_slurm_number = _rows_by_slurm_number(numbering, gpus)
     entries_by_vendor: dict[str, list[str]] = {}
     for slurm_number in env.get(numbering["mask"], "").split(","):
         row = row_by_slurm_number.get(slurm_number)
-        if row is None or row not in runtime_numbers:
+        if row is None:
             return {}
         entry = numbering["uuids"].get(str(row), runtime_numbers[row])
         entries_by_vendor.setdefault(gpus[row]["vendor"], []).append(entry)
@@ -208,8 +199,7 @@ def _mps_variables(rules: NodeRules, gpus: list[Gpu], env: Mapping[str, str]) ->
     pipe_directory = env.get(_MPS_PIPE_VARIABLE, _MPS_DEFAULT_PIPE_DIRECTORY)
     if not (mask and has_several_cards and os.path.isdir(pipe_directory)):
         return {}
-    # Few nodes get here, so only those pay for an import. This file is rverify/plugins/slurm/task_prolog.py.
-    sys.path.append(os.path.abspath(f"{__file__}/../../../.."))
+    _make_rverify_importable()  # few nodes get here, so only those pay for an import
     from rverify.topology.drivers.mps_daemon import Card, find_daemon
 
     daemon = find_daemon(env)
@@ -249,16 +239,16 @@ def _unset_if_ours(name: str, env: Mapping[str, str]) -> list[str]:
 
 
 def _selected_gpus(rules: NodeRules, gpus: list[Gpu], env: Mapping[str, str]) -> list[Gpu]:
-    """Return the GPUs that the masks in `env` select."""
+    """Return the GPUs that the masks in `env` select, in the masks' order."""
     runtime_numbers = _runtime_numbers(gpus)
     selected = []
     for vendor in rules["vendors"]:
         borrowed_mask = env.get(vendor["borrowed"] or "", "")
-        entries = env.get(vendor["mask"], borrowed_mask).split(",")
-        for row, number in runtime_numbers.items():
-            gpu = gpus[row]
-            if gpu["vendor"] == vendor["vendor"] and (number in entries or gpu["uuid"] in entries):
-                selected.append(gpu)
+        for entry in dict.fromkeys(env.get(vendor["mask"], borrowed_mask).split(",")):
+            for row, number in runtime_numbers.items():
+                gpu = gpus[row]
+                if gpu["vendor"] == vendor["vendor"] and entry in (number, gpu["uuid"]):
+                    selected.append(gpu)
     return selected
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from driver_support import NvidiaCard, pci, uuid
+from driver_support import VERSION_MISMATCH, NvidiaCard, pci, uuid
 from support import rverify, write
 
 
@@ -42,3 +42,12 @@ def test_the_card_that_is_gone_is_named_at_every_check(hardware, health_check):
     hardware.without_the_first_of(3)
     for _ in range(2):
         assert f"rverify: gpu-missing: Stand-in A at {pci(0)} ({uuid(0)}), which was GPU 0, is gone." in said()
+
+
+def test_under_warn_only_a_broken_driver_is_logged_and_its_job_starts(hardware, health_check, tmp_path):
+    health_check()
+    hardware.nvml_says(f"refuse {VERSION_MISMATCH}")
+    prolog = [sys.executable, "-m", "rverify.plugins.slurm.hooks", tmp_path / "rverify/hooks.json", "n", "7", "0"]
+    said = subprocess.run(prolog, capture_output=True, text=True, check=True).stderr
+    assert said.startswith("n: rverify: driver-failed: the nvidia driver refused to start")
+    assert said.count("\n") == 1  # no drain was tried

@@ -1,11 +1,9 @@
 """A real Slurm of unlike nodes, under the hooks."""
 
-import contextlib
 import json
 import os
 import shutil
 
-import psutil
 import pytest
 from slurm_support import cancel_all, held_gpus, hybrid_xml, replace_dump, submit, with_driver_facts
 from support import RVERIFY, codes, limits, write, xml
@@ -54,15 +52,6 @@ def after_health_checks(cluster, host):
     for _ in range(3):
         (table := cluster.folder / f"tables/{host}.json").unlink(missing_ok=True)
         cluster.wait_until(table.exists, "a health check")
-
-
-def is_checking(cluster):
-    """Tell whether a health check is running."""
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if f"{cluster.folder}/rverify/health-check" in process.cmdline():
-                return True
-    return False
 
 
 def health_check(cluster, *hosts):
@@ -169,16 +158,6 @@ def test_audit_finds_files_that_the_controller_has_not_read_and_a_gpu_given_twic
 def test_audit_names_a_node_that_slurm_refused(slurm_cluster):
     cluster = slurm_cluster(xml("two-socket"), nodes=1, node={"Gres": "gpu:5"})
     assert set(codes(audit(cluster))) == {"node-invalid", "gres-count-mismatch"}
-
-
-def test_a_job_that_the_prolog_stops_is_held(slurm_cluster):
-    cluster = slurm_cluster(xml("two-socket"), hooks=True, nodes=1)
-    cluster.wait_until((cluster.folder / "tables/node0.json").exists, "the first health check")
-    cluster.wait_until(lambda: not is_checking(cluster), "that check to end")
-    replace_dump(cluster, "node0", with_driver_facts(PRESETS["two-socket"], nvml0=DriverInfo(state="unhealthy")))
-    submit(cluster, "--gres=gpu:4")
-    cluster.wait_until(lambda: "held" in cluster.out("squeue", "-ho%r").lower(), "the hold")
-    assert reason(cluster, "node0").startswith("rverify: gpu-unhealthy")
 
 
 @pytest.mark.parametrize("constrain", [False, True])

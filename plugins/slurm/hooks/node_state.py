@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from rverify.base.text import printable, shortened
+from rverify.plugins.slurm.hooks.controller import Controller
+from rverify.plugins.slurm.jobs.nodes import REASON_PREFIX, parse_nodes
 
-from rverify.base.errors import UnavailableError
-from rverify.base.text import printable
-from rverify.plugins.slurm.jobs.nodes import REASON_PREFIX, SlurmNode, parse_nodes
-from rverify.plugins.slurm.jobs.scontrol import scontrol
-
-_MAX_REASON_LENGTH = 1000
+_MAX_FINDINGS_LENGTH = 700  # in a reason
 _OUT_OF_SERVICE = frozenset({"DRAIN", "FAIL", "DOWN"})
 _MUST_NOT_RESUME = frozenset({"FAIL", "INVALID_REG", "REBOOT_REQUESTED", "REBOOT_ISSUED"})
 # Without slurmdbd, Slurm 25.11 keeps a resumed node's reason and reuses it when it next drains the node itself. So the
@@ -18,41 +15,42 @@ RESUMED = "resumed by rverify"
 
 
 class NodeState:
-    """One node's state at the controller, read and changed through `scontrol`, which runs in `env`."""
+    """One node's state at the controller, which is read when this is made. Every call can raise `UnavailableError`.
 
-    def __init__(self, host: str, env: Mapping[str, str]) -> None:
-        self._host = host
-        self._env = env
+    The reason there is the only record of our drain that survives the reboot which repairs the node.
+    """
 
-    def drain(self, findings: str) -> bool:
-        """Drain the node for `findings`, unless someone else has taken it out of service. Tell if the drain is ours."""
-        node = self._query()
-        reason = printable(REASON_PREFIX + findings)[:_MAX_REASON_LENGTH].strip()
-        is_in_service = not node.states & _OUT_OF_SERVICE
-        if is_in_service or (node.is_drained_by_us and node.reason != reason):
-            self._update("State=DRAIN", f"Reason={reason}")
-        return is_in_service or node.is_drained_by_us
+    def __init__(self, host: str, controller: Controller) -> None:
+        self._controller = controller
+        self._node = parse_nodes(controller.scontrol("show", "node", host))[host]
 
+    @property
     def is_in_service(self) -> bool:
-        """Return whether the node is neither drained nor down."""
-        return not self._query().states & _OUT_OF_SERVICE
+        """True if the node is neither drained nor down."""
+        return not self._node.states & _OUT_OF_SERVICE
+
+    @property
+    def our_reason(self) -> str:
+        """The reason for which the hooks have drained the node, or "" if they have not."""
+        return (self._node.reason or "") if self._node.is_drained_by_us else ""
+
+    def drain(self, findings: str, ending: str) -> bool:
+        """Drain the node, unless someone else has taken it out of service. Tell if the drain is ours.
+
+        The reason is `findings`, cut short if they are long, and then all of `ending`.
+        """
+        reason = printable(f"{REASON_PREFIX}{shortened(findings, _MAX_FINDINGS_LENGTH)} {ending}").strip()
+        is_ours = self.is_in_service or self._node.is_drained_by_us
+        if is_ours and reason != self.our_reason:
+            self._update("State=DRAIN", f"Reason={reason}")
+        return is_ours
 
     def resume(self) -> bool:
-        """Undo a drain of ours, and tell whether there was one.
-
-        The reason at the controller is the only record of our drain, so it survives the reboot that repairs the node.
-        """
-        try:
-            node = self._query()
-        except UnavailableError:
-            return False  # the next health check asks again
-        if not node.is_drained_by_us or node.states & _MUST_NOT_RESUME:
+        """Undo a drain of ours, and tell whether there was one."""
+        if not self._node.is_drained_by_us or self._node.states & _MUST_NOT_RESUME:
             return False
         self._update("State=UNDRAIN", f"Reason={RESUMED}")  # unlike RESUME, UNDRAIN leaves a DOWN node down
         return True
 
-    def _query(self) -> SlurmNode:
-        return parse_nodes(scontrol(["show", "node", self._host], self._env))[self._host]
-
     def _update(self, *settings: str) -> None:
-        scontrol(["update", f"NodeName={self._host}", *settings], self._env)
+        self._controller.scontrol("update", f"NodeName={self._node.host}", *settings)

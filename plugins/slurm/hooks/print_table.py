@@ -13,10 +13,12 @@ import os
 import sys
 
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf, find_conf
-from rverify.plugins.slurm.hooks.run import nic_choice, node_config
+from rverify.plugins.slurm.hooks.nic_choice import nic_choice
+from rverify.plugins.slurm.hooks.node_check import node_config
 from rverify.plugins.slurm.hooks.settings import HookSettings
 from rverify.plugins.slurm.hooks.task_table import task_table
 from rverify.plugins.slurm.hooks.wiring import task_prolog_settings_path
+from rverify.topology.drivers.query import query_drivers
 
 
 def main(host: str) -> None:
@@ -25,7 +27,7 @@ def main(host: str) -> None:
     if conf_path is None:
         sys.exit("rverify found no slurm.conf, so it cannot build the TaskProlog's table")
     settings = HookSettings.load(str(task_prolog_settings_path(SlurmConf(conf_path))))
-    config = node_config(settings, host)
+    config = node_config(SlurmConf(settings.conf), host, settings.topology, query_drivers())
     json.dump(task_table(config, nic_choice(settings, config)), sys.stdout)
 
 

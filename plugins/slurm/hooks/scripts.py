@@ -72,11 +72,11 @@ def _quote_but_wildcards(pattern: str) -> str:
 def check_script(site_calls: str, settings_file: Path, settings: HookSettings, is_prolog: bool) -> str:
     """Return the health check or the Prolog, which runs `site_calls` and then checks the node.
 
-    The script exits with the site's status, unless it is the Prolog and the job was given a GPU that is missing.
+    The script exits with the site's status, unless it is the Prolog and the job was given a GPU that it cannot use.
     """
     python = f"{quote(sys.executable)} -I -m rverify.plugins.slurm.hooks {quote(str(settings_file))}"
     fail = f"[ $verdict = {JOB_MUST_NOT_RUN} ] && exit 1\n" if is_prolog else ""
-    job_arguments = ' "$SLURM_JOB_ID" "$SLURM_JOB_GPUS"' if is_prolog else ' "" "" "$status"'
+    job_arguments = '"$SLURM_JOB_ID" "$SLURM_JOB_GPUS"' if is_prolog else '"" ""'
     return f"""{_HEAD}
 {site_calls}
 status=$?
@@ -84,7 +84,7 @@ status=$?
 # Nothing of the job's environment reaches the check but these values, which slurmd sets.
 umask 022
 said=$(cd / && /usr/bin/env -i PATH=/usr/bin:/bin timeout -k 2 {settings.timeout:d} \\
-    {python} "$SLURMD_NODENAME"{job_arguments} 2>&1)
+    {python} "$SLURMD_NODENAME" {job_arguments} "$status" 2>&1)
 verdict=$?
 [ $verdict = 124 ] && said="rverify timed out after {settings.timeout:d} s, and drains nothing"
 [ -z "$said" ] || printf '%s %s\\n' "$(/bin/date +%FT%T)" "$said" >> {quote(settings.log)}

@@ -1,30 +1,25 @@
 """Build the table that the Prolog and the health check leave for the TaskProlog: a node's GPUs, NICs and vendor rules.
 
-The table is JSON. `../task_prolog.py` reads it, and describes its keys.
+The table is JSON. `../task_prolog.py` reads it, and `table_format.py` describes its keys.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from rverify.binding import fabrics
-from rverify.binding.nics import MaxHca, NicChooser
+from rverify.binding.nics import NicChooser
 from rverify.binding.runtimes import node_rules, required_uuids, uuid_entry
+from rverify.plugins.slurm.conf.gres_lines import VENDOR_FLAGS
+from rverify.plugins.slurm.hooks.nic_choice import NicChoice
 from rverify.plugins.slurm.jobs.step import gpu_files, with_slurms_intel_tiles
 from rverify.plugins.slurm.slurmd.node_config import NodeConfig
 from rverify.plugins.slurm.slurmd.numbering import RENUMBERED_VARIABLE, mask_to_renumber
-from rverify.topology.model import Topology
+from rverify.rspec.idset import IdSet
+from rverify.topology.model import Gpu, Topology
 
 VERSION = 2  # must equal TABLE_VERSION in task_prolog.py
-
-
-class NicChoice(NamedTuple):
-    """The limits on the NICs that are exported for a GPU."""
-
-    max_hca: MaxHca
-    allowed: Sequence[str] | None = None  # the policy's `nics`
 
 
 def task_table(config: NodeConfig, choice: NicChoice) -> dict[str, object]:
@@ -39,11 +34,31 @@ def task_table(config: NodeConfig, choice: NicChoice) -> dict[str, object]:
             "uuid": uuid_entry(gpu),
             "file": str(files[gpu.id]) if gpu.id in files else None,
             "nics": _entries_by_fabric(topology, nic_names),
+            "cpu_rings": [_cpu_mask(topology.pus_of(cores)) for cores in topology.cores_by_distance(gpu.id)],
+            "kind": _kind(config, gpu),
         }
         for gpu, nic_names in zip(topology.gpus, _nics_of_each_gpu(topology, choice))
     ]
     rules = node_rules(topology).to_dict()
     return {"version": VERSION, "rules": rules, "gpus": rows, "numbering": _numbering(config, topology)}
+
+
+def _cpu_mask(cpus: IdSet) -> str:
+    """Return CPUs as a hexadecimal mask, the form in which Slurm gives those of a task."""
+    return hex(sum(1 << cpu for cpu in cpus))
+
+
+def _kind(config: NodeConfig, gpu: Gpu) -> str | None:
+    """Return a text that is equal for GPUs that a task could have in each other's place, or None if it must stay.
+
+    CUDA uses only the first MIG instance of a mask. And a mask that Flags= keeps Slurm from setting is the user's own.
+    """
+    flags = config.registration.env_flags
+    if gpu.is_mig or (flags and VENDOR_FLAGS.get(gpu.vendor) not in flags):
+        return None
+    # Like cards can differ in memory by a few MiB, as after a retired page.
+    memory_gib = round((gpu.memory or 0) / 2**30)
+    return f"{gpu.vendor} {gpu.model} {gpu.profile} {memory_gib}G"
 
 
 def _nics_of_each_gpu(topology: Topology, choice: NicChoice) -> Iterator[Sequence[str]]:

@@ -37,6 +37,7 @@ _SHARD_USE = re.compile(r"(?P<held>[0-9]{1,9})/(?P<limit>[0-9]{1,9})|-")
 _FIELDS_AFTER_NAME = re.compile(r"(?:\s{1,9}(?:SLUID|HetJobIdSet)=\S*){1,2}$")
 _INDEX_PREFIX = "IDX:"
 _SHARED_GRES = ("shard", "mps")
+_UNFINISHED_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED")
 _NO_TIME = ("", "Unknown", "None", "NONE", "N/A")
 
 
@@ -68,6 +69,7 @@ class JobRecord(NamedTuple):
     nodes: tuple[NodeRecord, ...]
     counts_cores: bool = False  # as pyslurm does, where scontrol counts threads
     submission: Submission = Submission()
+    ended: int = 0  # when it ended, in seconds since 1970, or 0 if it has not
 
     @property
     def hosts(self) -> list[str]:
@@ -130,7 +132,8 @@ def _parse_job(chunk: str) -> JobRecord:
     submission = read_submission(name, fields, _seconds(fields.get("SubmitTime", "")))
     state = required("JobState")
     start = _seconds(required("StartTime"))
-    return JobRecord(ids["JobId"], label, state, start, end, nodes, submission=submission)
+    ended = 0 if state in _UNFINISHED_STATES else _seconds(fields.get("EndTime", ""))
+    return JobRecord(ids["JobId"], label, state, start, end, nodes, submission=submission, ended=ended)
 
 
 def _label(ids: dict[str, str]) -> str:
