@@ -5,6 +5,7 @@ from __future__ import annotations
 import compileall
 import json
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -30,7 +31,7 @@ def run() -> None:
     """Print the time of each, against that of starting Python."""
     with tempfile.TemporaryDirectory() as folder:
         python = installed_python(Path(folder, "venv"))
-        print_goals([*_check(python, Path(folder)), _run(python, Path(folder)), _task_prolog(python, Path(folder))])
+        print_goals([*_check(python, Path(folder)), _run(python, Path(folder)), *_task_prolog(python, Path(folder))])
 
 
 def installed_python(venv: Path) -> Path:
@@ -71,13 +72,31 @@ def _run(python: Path, folder: Path) -> Row:
     return at_most("`run -- true`, against `python -c pass`", seconds["ours"], seconds["bare"], 12)
 
 
-def _task_prolog(python: Path, folder: Path) -> Row:
+def _task_prolog(python: Path, folder: Path) -> list[Row]:
     (folder / "slurm.conf").write_text("NodeName=n Gres=gpu:4\n")
     places = ("--state-dir", folder / "tables", "--log", folder / "log")
     command(python, RVERIFY, "slurm", "install", folder, "--topology", FIXTURES / "two-socket.xml", *places)()
     env = {"SLURMD_NODENAME": "n", "CUDA_VISIBLE_DEVICES": "1"}
     command(folder / "rverify/health-check", env=env)()
     assert (folder / "tables/n.json").exists(), "without its table the TaskProlog would do nothing"
-    work = {"bare": command(python, "-c", "pass"), "ours": command(folder / "rverify/task-prolog", env=env)}
+    of_bound_task = {
+        "SLURMD_NODENAME": "n",
+        "CUDA_VISIBLE_DEVICES": "0,1,2,3",
+        "SLURM_GPUS_ON_NODE": "4",
+        "SLURM_GTIDS": "0,1,2,3",
+        "SLURM_LOCALID": "1",
+        "SLURM_CPU_BIND_TYPE": "mask_cpu:",
+        "SLURM_CPU_BIND_LIST": "0x1,0x100,0x2,0x200",
+    }
+    script = folder / "rverify/task-prolog"
+    assert b"=0,2,1,3" in subprocess.check_output([script], env=of_bound_task), "it must have the mask to order"
+    work = {
+        "bare": command(python, "-c", "pass"),
+        "alone": command(script, env=env),
+        "bound": command(script, env=of_bound_task),
+    }
     seconds = in_turns(work, 41)
-    return at_most("TaskProlog, against `python -c pass`", seconds["ours"], seconds["bare"], 4)
+    return [
+        at_most("TaskProlog, against `python -c pass`", seconds["alone"], seconds["bare"], 4),
+        at_most("TaskProlog that orders a mask, against the same", seconds["bound"], seconds["bare"], 4),
+    ]
