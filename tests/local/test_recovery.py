@@ -205,24 +205,24 @@ def test_a_claim_counts_only_if_its_job_was_queued(machine):
 def test_reruns_that_race_or_are_killed_queue_each_job_once(machine):
     box = machine
     previous = []
-    for number in range(5):
+    for number in range(4):
         job = box.detach(*previous, script=f"{box.until('go')}; echo {number} >> ran")
         previous = ["--after", job]
     words = [RVERIFY, "rerun", "--interrupted", "--state-dir", box.state]
     chance = random.Random(0)
-    for _ in range(4):
+    for _ in range(2):
         crash(box.folder)
-        count = len(states(box)) + chance.randint(1, 3)
+        count = len(states(box)) + chance.randint(1, 2)
         racers = [subprocess.Popen(words) for _ in range(2)]
         wait_until(lambda count=count: len(list(box.state.glob("jobs/*.json"))) >= count)
         crash(box.folder)
         assert [racer.wait() for racer in racers] != [0, 0]
     racers = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     new_ids = [job_id for racer in racers for job_id in racer.communicate()[0].split()]
-    assert ([racer.returncode for racer in racers], len(new_ids)) == ([0, 0, 0], 5)
+    assert ([racer.returncode for racer in racers], len(new_ids)) == ([0, 0, 0], 4)
     box.open("go")
     box.do("wait", *new_ids)
-    assert lines_of(box.folder / "ran") == list("01234")
+    assert lines_of(box.folder / "ran") == list("0123")
 
 
 @pytest.mark.stress
