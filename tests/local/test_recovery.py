@@ -228,7 +228,9 @@ def test_reruns_that_race_or_are_killed_queue_each_job_once(machine):
 @pytest.mark.stress
 def test_in_a_group_only_a_jobs_user_can_read_it_or_run_it_again(lab):
     lab.init(limits(1))
-    job = lab.do(lab.user1, "run", "--detach", "--", "sh", "-c", "id -u; false", env={"SECRET": "s3cret"}).stdout.strip()
+    job = lab.do(
+        lab.user1, "run", "--detach", "--", "sh", "-c", "id -u; false", env={"SECRET": "s3cret"}
+    ).stdout.strip()
     lab.do(lab.user2, "wait", job, status=1)
     (row,) = json.loads(lab.do(lab.user2, "jobs", "--all", "--json").stdout)["jobs"]
     assert (row["user"], row["state"]) == (lab.user1, "failed")
