@@ -114,6 +114,12 @@ def _read_until_over(file: BinaryIO, limit: int) -> bytes:
     return b"".join(chunks)
 
 
+def can_be_read_again(file: str) -> bool:
+    """Return whether a later process could read a file. It could not read standard input, or a shell's `<(...)`."""
+    is_per_process = os.path.abspath(file).startswith(("/dev/fd/", "/dev/stdin", "/proc/"))
+    return file != "-" and os.path.isfile(file) and not is_per_process
+
+
 def open_regular(path: FilePath, flags: int = os.O_RDONLY, owner: int | None = None) -> int:
     """Return a descriptor of a regular file. Raise OSError if it is anything else, or is not `owner`'s.
 

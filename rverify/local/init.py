@@ -9,6 +9,7 @@ import stat
 from pathlib import Path
 
 from rverify.base.errors import InputError
+from rverify.base.files import can_be_read_again
 from rverify.base.text import quoted
 from rverify.local.ledger.admin import PolicySummary, require_node_can_be_set, set_standing_policy
 from rverify.local.ledger.ledger import Ledger
@@ -43,7 +44,7 @@ def read_policy_source(file: str | None, layout: Layout) -> tuple[PolicySource, 
     """
     if file is None:
         return PolicySource(), Policy()
-    if not _can_be_read_again(file):
+    if not can_be_read_again(file):
         from rverify.formats.policy_file import load_policy
 
         return PolicySource(), load_policy(file)
@@ -68,11 +69,6 @@ def initialize(
     elif group is not None:
         _open_to_group(ledger, group, node)
     return set_standing_policy(ledger, node, source, policy)
-
-
-def _can_be_read_again(file: str) -> bool:
-    is_per_process = os.path.abspath(file).startswith(("/dev/fd/", "/dev/stdin", "/proc/"))
-    return file != "-" and os.path.isfile(file) and not is_per_process
 
 
 def _open_to_group(ledger: Ledger, group: int, node: StoredNode) -> None:

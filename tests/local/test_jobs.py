@@ -9,10 +9,13 @@ import pytest
 from support import FIXTURES, RVERIFY, rverify_in_process
 
 import rverify
+from rverify.cli.render.jobs import jobs_table
+from rverify.local.listing.rows import list_jobs
 from rverify.local.store import pruning
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import JobRecord, Outcome
 from rverify.local.store.saved_run import SavedRun, write_saved_run
+from rverify.placement.report.job_rows import JobFilter
 
 DAY = 86400
 
@@ -71,6 +74,19 @@ def test_the_table_shows_a_jobs_text_as_text(box, files):
         ["JOB", "NAME", "STATE", "EXIT", "GPUS", "TIME", "DIRECTORY", "COMMAND"],
         ["1", "a\\x1b[2J", "failed", "3", "0-1", "1m", "/work", "./train"],
     ]
+
+
+def test_a_terminal_gets_a_shared_directory_once(box, files, monkeypatch):
+    for job_id in (1, 2):
+        store(files, job_id, "done", command="./train " + "--flag value " * 10)
+    rows = list_jobs(StateDirectory(box.state), JobFilter())
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setenv("NO_COLOR", "1")
+    text = jobs_table(rows, time.time())
+    assert (text.count("/work"), text.count("--flag")) == (1, 20)
+    assert max(map(len, text.splitlines())) <= 60
+    assert jobs_table([rows[0], rows[1]._replace(directory="/work/2")], time.time()).count("/work") == 2
 
 
 def test_why_gives_the_gpus_and_the_end_of_an_ended_job(box, files):

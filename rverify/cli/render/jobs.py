@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Sequence
 
+from rverify.base.text import printable
 from rverify.base.units import format_duration
 from rverify.cli.render.terminal import table
 from rverify.placement.report.job_rows import VERSION, JobRow
@@ -44,7 +46,12 @@ def jobs_table(jobs: Sequence[JobRow], now: float) -> str:
     columns["TIME"] = [_run_time(job, now) for job in jobs]
     columns["DIRECTORY"] = [_with_tilde(job.directory, home) for job in jobs]
     columns["COMMAND"] = [_command_text(job) for job in jobs]
-    return table(list(columns), zip(*columns.values()))
+    footer = ""
+    directories = set(columns["DIRECTORY"])
+    # Jobs mostly share their directory, and a terminal has no room to repeat it. A pipe always gets the column.
+    if sys.stdout.isatty() and len(jobs) > 1 and len(directories) == 1 and jobs[0].directory:
+        footer = "\n" + printable(f"All in {columns.pop('DIRECTORY')[0]}")
+    return table(list(columns), zip(*columns.values())) + footer
 
 
 def _run_time(job: JobRow, now: float) -> str | None:

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import json
 import os
-import stat
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rverify.base.errors import InputError
+from rverify.base.files import can_be_read_again
 from rverify.binding.runtimes import MASK_VARIABLES
 from rverify.local.store.job_record import JobRecord
 from rverify.local.store.locations import allocation_name
@@ -74,13 +74,10 @@ def launch(
 
 
 def _is_still_there(directory: str, values: Sequence[str] | None) -> bool:
-    """Return whether the file of an option can be read again. Standard input and a shell's `<(...)` cannot."""
-    if not values or values[-1] == "-" or values[-1].startswith(("/dev/fd/", "/dev/stdin", "/proc/")):
+    """Return whether the file that an option named, relative to the job's directory, can be read again."""
+    if not values or values[-1] == "-":
         return False
-    try:
-        return stat.S_ISREG(os.stat(os.path.join(directory, values[-1])).st_mode)
-    except OSError:
-        return False
+    return can_be_read_again(os.path.join(directory, values[-1]))
 
 
 def _in_callers_allocation(saved: Mapping[str, str], warn: Callable[[str], None]) -> Mapping[str, str]:

@@ -61,7 +61,10 @@ class Rerunner:
         record = job.record
         if record is None or record.list_id:  # a line goes with its list
             return False
-        if latest_run(self._directory, job) is not job:
+        latest = latest_run(self._directory, job)
+        if latest is not job:
+            if latest.record and latest.record.outcome:  # until then, its submission could still be rolled back
+                _forget_saved_run(job)  # which a rerun that was killed has left
             return False
         if parent := self._parent_in_charge(job, record):
             if not parent.is_alive():
@@ -98,7 +101,9 @@ class Rerunner:
         try:
             new_id = self._queue(job)
         except InputError as error:
-            yield InputError(f"job {job_id} is not queued again: {error}")
+            # The user may have named an earlier run of it.
+            origin = f", the rerun of job {job.record.rerun_of}," if job.record and job.record.rerun_of else ""
+            yield InputError(f"job {job_id}{origin} is not queued again: {error}")
             return
         if new_id:
             self._queued.add(new_id)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rverify.base.limits import MAX_DEVICE_ID
 from rverify.base.text import shortened
 from rverify.formats.batch_options import EXIT_CANCELLED as EXIT_CANCELLED
-from rverify.formats.batch_options import exit_status_of as exit_status_of
+from rverify.formats.batch_options import exit_status_of
 from rverify.local.liveness.job_ids import JOB_ID
 from rverify.local.store.checks import NoneType, checked
 from rverify.local.system.processes import Process

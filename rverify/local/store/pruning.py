@@ -84,5 +84,5 @@ def _expired_environments(files: JobFiles, last_pruned: float) -> Iterator[str]:
 
 def _awaits_rerun(files: JobFiles, record: JobRecord) -> bool:
     """Return whether a job was interrupted, and can still be queued again. It is kept however long that takes."""
-    was_interrupted = record.outcome is None or record.outcome.state == "interrupted"
-    return was_interrupted and files.exists(record.id, "run")
+    state = record.outcome.state if record.outcome else files.state_without_outcome(record)
+    return state == "interrupted" and files.exists(record.id, "run")
