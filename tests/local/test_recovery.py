@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from support import RVERIFY, limits, wait_until, write, xml
 
+import rverify
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.saved_run import RerunOf
 
@@ -188,6 +189,28 @@ def test_a_job_does_not_keep_the_gpus_of_an_allocation_that_is_over(box):
     (new_id,) = rerun(box, 1)
     box.do("wait", new_id, status=1)
     assert box.do("logs", new_id).stdout == "/0\n"
+
+
+@pytest.mark.stress
+def test_a_rerun_in_another_locale_passes_the_same_bytes(box, monkeypatch):
+    (box.folder / "é").mkdir()
+    monkeypatch.chdir(box.folder / "é")
+    box.run("--", "sh", "-c", 'echo "é $WORD ${PWD##*/}"; false', env={"WORD": "ü"}, status=1)
+    (new_id,) = rerun(box, 1, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    assert box.do("logs", "--follow", new_id).stdout == "é ü é\n"
+
+
+@pytest.mark.parametrize(
+    "damage", [{"command": "true"}, {"umask": "22"}, {"environment": {"A": "\0"}}, {"options": []}]
+)
+def test_a_damaged_saved_run_is_refused(box, damage):
+    box.init()
+    with pytest.raises(KeyError), rverify.lease(state_dir=box.state) as lease:
+        raise KeyError
+    assert "it is a lease" in box.do("rerun", lease.id, status=1).stderr
+    saved = {"version": 1, "options": {}, "command": ["true"], "environment": {}, "umask": 0, "policy": None}
+    write(box.state / f"jobs/{lease.id}.run", {**saved, **damage})
+    assert "is damaged" in box.do("rerun", lease.id, status=1).stderr
 
 
 @pytest.mark.stress

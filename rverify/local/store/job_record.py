@@ -15,7 +15,8 @@ from rverify.base.text import shortened
 from rverify.formats.batch_options import EXIT_CANCELLED as EXIT_CANCELLED
 from rverify.formats.batch_options import exit_status_of
 from rverify.local.liveness.job_ids import JOB_ID
-from rverify.local.store.checks import NoneType, checked
+from rverify.local.store.checks import checked
+from rverify.local.store.os_text import from_stored, to_stored
 from rverify.local.system.processes import Process
 from rverify.rspec.idset import IdSet
 
@@ -77,7 +78,7 @@ def encode_record(record: JobRecord) -> bytes:
         "submitted": record.submitted,
         "supervisor": str(record.supervisor),
         "kind": record.kind,
-        "directory": record.directory,
+        "directory": to_stored(record.directory) if record.directory else None,
         "after": record.after,
         "list_id": record.list_id,
         "rerun_of": record.rerun_of,
@@ -119,7 +120,7 @@ def decode_record(data: bytes, job_id: str, uid: int) -> JobRecord:
         outcome=_read_outcome(last, start) if "state" in last else None,
         # Version 1 has none of the keys below.
         kind=checked(head.get("kind", "job"), str),
-        directory=checked(head.get("directory"), str, NoneType),
+        directory=from_stored(head["directory"]) if head.get("directory") else None,
         after=tuple(map(_checked_id, head.get("after", ()))),
         list_id=_checked_id(head["list_id"]) if head.get("list_id") else None,
         rerun_of=_checked_id(head["rerun_of"]) if head.get("rerun_of") else None,

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rverify.base.atomic import discard_file, replace_file
@@ -21,6 +21,7 @@ from rverify.base.errors import InputError
 from rverify.base.files import read_regular
 from rverify.local.store.job_files import JobFiles
 from rverify.local.store.job_record import JobRecord
+from rverify.local.store.os_text import from_stored, to_stored
 
 VERSION = 1
 EXIT_ALREADY_RERUN = 76
@@ -77,7 +78,7 @@ class RerunOf(NamedTuple):
 def write_saved_run(job_files: JobFiles, job_id: str, saved: SavedRun, *, durable: bool) -> None:
     """Store how one of the caller's jobs was submitted. `durable` waits until that is on the disk."""
     job_files.make_folder()
-    data = json.dumps({"version": VERSION, **saved._asdict()}).encode()
+    data = json.dumps({"version": VERSION, **_converted(saved, to_stored)._asdict()}).encode()
     replace_file(job_files.path(job_id, "run"), data, 0o600, durable=durable, sole_writer=True)
 
 
@@ -104,11 +105,17 @@ def read_saved_run(job_files: JobFiles, job_id: str) -> SavedRun | None:
 def _checked(stored: dict[str, Any]) -> SavedRun:
     """Return a saved run that can be passed to a process, or raise ValueError, KeyError, TypeError or the like."""
     saved = SavedRun(*(stored[key] for key in SavedRun._fields))
-    word_lists = [saved.command, list(saved.environment.keys()), list(saved.environment.values())]
-    word_lists += [list(saved.options.keys()), *saved.options.values()]
-    for words in word_lists:
-        if type(words) is not list or any(b"\0" in os.fsencode(word) for word in words):
-            raise ValueError("expected a list of words")
+    if not all(type(words) is list for words in (saved.command, *saved.options.values())):
+        raise ValueError("expected a list of words")
     if type(saved.umask) is not int or not 0 <= saved.umask <= 0o777:
         raise ValueError("expected a umask")
-    return saved
+    return _converted(saved, from_stored)
+
+
+def _converted(saved: SavedRun, convert: Callable[[str], str]) -> SavedRun:
+    """Return a saved run with a function applied to each of its arguments and variables."""
+    return saved._replace(
+        options={convert(flag): list(map(convert, values)) for flag, values in saved.options.items()},
+        command=list(map(convert, saved.command)),
+        environment={convert(name): convert(value) for name, value in saved.environment.items()},
+    )
