@@ -1,90 +1,156 @@
-"""End jobs from another process: the work of `rverify cancel`."""
+"""End jobs from another process: the work of `rverify cancel`.
+
+A job's supervisor does the signalling: `cancel` leaves a request, and wakes it through the job's pipe. That takes no
+pid, so it works across PID namespaces and users. Only where the supervisor is gone does `cancel` send signals itself.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from rverify.base.accounts import name_of_uid
 from rverify.base.errors import RverifyError, UnavailableError
 from rverify.local.jobs import JobHandle
 from rverify.local.ledger.admin import release_dead_jobs
 from rverify.local.ledger.ledger import Ledger
-from rverify.local.store.cancel_requests import cancel_request
+from rverify.local.store.cancel_requests import CancelRequest, is_cancel_requested
 from rverify.local.system.marks import job_processes, mark_of
 from rverify.local.system.processes import Process
 from rverify.local.system.signalling import GRACE_SECONDS, signal_together
 
 _SECONDS_BETWEEN_POLLS = 0.1
-_SECONDS_BEFORE_GIVING_UP = 2 * GRACE_SECONDS + 5
+_SECONDS_AFTER_SIGKILL = 15
+_SECONDS_FOR_A_JOB_OUT_OF_REACH = 2  # it may be about to end by itself
 
 
 def cancel_jobs(jobs: Sequence[JobHandle]) -> list[JobHandle]:
     """End jobs, wait until they are gone, and return those that had already ended.
 
-    Raises InputError, before any job is told, if one is not the caller's to cancel.
+    Raises InputError, before any job is told, if one is not the caller's to cancel. Raises UnavailableError, after
+    the others have ended, if some do not end.
     """
-    for job in jobs:
-        job.require_permission("cancel it")
+    # Waiting jobs go first, so that none of them starts on a GPU that a cancelled job frees.
+    cancellations = [_Cancellation(job) for job in sorted(jobs, key=lambda job: job.has_started)]
+    needed = []
     already_ended = []
+    for cancellation in cancellations:
+        if cancellation.job.is_alive():
+            needed.append(cancellation)
+        else:
+            already_ended.append(cancellation.job)
+
     with contextlib.ExitStack() as stack:
-        # Waiting jobs go first, so that none of them starts on a GPU that a cancelled job frees.
-        for job in sorted(jobs, key=lambda job: job.has_started):
-            if job.is_alive():
-                stack.enter_context(_cancelling(job))
-            else:
-                already_ended.append(job)
+        for cancellation in needed:
+            cancellation.leave_request(stack)
+        for cancellation in needed:
+            cancellation.tell_job()
+        pending = needed
+        while pending := [cancellation for cancellation in pending if not cancellation.poll()]:
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+
+    directories = {cancellation.job.directory.path: cancellation.job.directory for cancellation in needed}
+    for directory in directories.values():
+        with contextlib.suppress(RverifyError, OSError):
+            release_dead_jobs(Ledger(directory))
+    if failures := [cancellation.failure for cancellation in needed if cancellation.failure]:
+        raise UnavailableError("\n".join(failures))
     return already_ended
 
 
-@contextlib.contextmanager
-def _cancelling(job: JobHandle) -> Iterator[None]:
-    """Tell a job to end. Leaving the block waits until it is gone.
+class _Cancellation:
+    """The ending of one job. Making one raises InputError if the caller may not cancel it."""
 
-    The job's own `run` does the signalling if it is still alive; otherwise this process does.
-    """
-    user = job.require_permission("cancel it")
-    record = job.record
-    supervisor = record.supervisor if record else None
-    if supervisor and not supervisor.belongs_to(user):
-        supervisor = None
-    with contextlib.ExitStack() as stack:
-        if record and supervisor:
-            stack.enter_context(cancel_request(job.directory.layout, record))
-            job.directory.pipes.wake(job.id)
-            if supervisor.is_stopped:
+    def __init__(self, job: JobHandle) -> None:
+        self.job = job
+        self.failure: str | None = None  # why the job has not ended
+        self._user = job.require_permission("cancel it")
+        self._supervisor = job.record.supervisor if job.record else None
+        self._grace = GRACE_SECONDS if job.record is None or job.record.grace is None else job.record.grace
+        self._request: CancelRequest | None = None
+        self._told_at = 0.0
+        self._is_out_of_reach = False
+
+    def leave_request(self, stack: contextlib.ExitStack) -> None:
+        """Leave the request that the job's supervisor looks for. It lasts at least as long as `stack`."""
+        record = self.job.record
+        layout = self.job.directory.layout
+        if record is None:
+            return
+        try:
+            self._request = CancelRequest(layout, record)
+        except OSError as error:
+            if self._is_supervised() and not is_cancel_requested(layout, record):  # another `cancel` may have the lock
+                self.failure = (
+                    f"job {self.job.id} cannot be asked to end: {layout.path}: {error.strerror}. "
+                    "Send SIGTERM to its `rverify run`, or make the state directory writable"
+                )
+        else:
+            stack.callback(self._request.close)
+
+    def tell_job(self) -> None:
+        """Wake the job's supervisor, and continue it if it is stopped. If it is gone, signal what it has left."""
+        if self.failure:
+            return
+        if self.job.record and self._is_supervised():
+            self.job.directory.pipes.wake(self.job.id)
+            supervisor = self._supervisor.seen_from_here() if self._supervisor else None
+            if supervisor and supervisor.is_stopped and supervisor.belongs_to(self._user):
                 supervisor.signal(signal.SIGCONT)
         else:
-            _signal_orphans(job, user, signal.SIGTERM)
-        told_at = time.monotonic()
-        yield
-        _wait_until_gone(job, user, supervisor, told_at)
-    with contextlib.suppress(RverifyError, OSError):
-        release_dead_jobs(Ledger(job.directory))
+            self._is_out_of_reach = not self._signal_orphans(signal.SIGTERM)
+        self._told_at = time.monotonic()
 
+    def poll(self) -> bool:
+        """Send SIGKILL if that is due, and return whether the job is gone or has been given up."""
+        if self.failure:
+            return True
+        if not self.job.is_alive():
+            self._withdraw_request()
+            return True
+        waited = time.monotonic() - self._told_at
+        patience = _SECONDS_FOR_A_JOB_OUT_OF_REACH if self._is_out_of_reach else self._grace + _SECONDS_AFTER_SIGKILL
+        if waited > patience:
+            self.failure = f"job {self.job.id} has not ended. {self._cause_of_failure()}"
+            return True
+        if waited > self._grace and not self._is_supervised():
+            self._signal_orphans(signal.SIGKILL)
+        return False
 
-def _wait_until_gone(job: JobHandle, user: int, supervisor: Process | None, told_at: float) -> None:
-    while job.is_alive():
-        waited = time.monotonic() - told_at
-        if waited > _SECONDS_BEFORE_GIVING_UP:
-            cause = f"It is stuck, or only {name_of_uid(user)} or root can signal what is left of it"
-            raise UnavailableError(f"job {job.id} has not ended. {cause}")
-        if waited > GRACE_SECONDS and not (supervisor and supervisor.is_alive):
-            _signal_orphans(job, user, signal.SIGKILL)
-        time.sleep(_SECONDS_BETWEEN_POLLS)
+    def _is_supervised(self) -> bool:
+        return self.job.directory.pipes.is_supervised(self.job.id, self._supervisor)
 
+    def _withdraw_request(self) -> None:
+        """Withdraw the request, unless the job has no outcome. The request then shows that it was not interrupted."""
+        record = self.job.directory.job_files.read(self.job.id, self._user)
+        if self._request and (record is None or record.outcome):
+            self._request.withdraw()
 
-def _signal_orphans(job: JobHandle, user: int, number: int) -> None:
-    """Signal what is left of a job whose `run` is gone.
+    def _signal_orphans(self, number: int) -> bool:
+        """Signal what is left of a job whose supervisor is gone, and return whether any of it could be signalled.
 
-    Only processes of the job's user are signalled, since that user can write any pid in the job's list.
-    """
-    marks = {mark_of(job.directory.origin, job.id)}
-    listed = [process for process in job.directory.pipes.read_processes(job.id) if process.belongs_to(user)]
+        Only processes of the job's user are signalled, since that user can write any pid in the job's list.
+        """
+        directory = self.job.directory
+        marks = {mark_of(directory.origin, self.job.id)}
+        visible = filter(None, map(Process.seen_from_here, directory.pipes.read_processes(self.job.id)))
+        listed = [process for process in visible if process.belongs_to(self._user)]
 
-    def find() -> list[Process]:
-        return [process for process in job_processes(marks, listed) if process.belongs_to(user)]
+        def find() -> list[Process]:
+            return [process for process in job_processes(marks, listed) if process.belongs_to(self._user)]
 
-    signal_together(find, number)
+        return signal_together(find, number)
+
+    def _cause_of_failure(self) -> str:
+        if self._is_supervised():
+            cause = "It is stuck, or its `rverify run` is stopped and cannot be continued from here"
+            stays = self._request and self._request.outlasts_caller
+            return f"{cause}. The request stays in force" if stays else cause
+        if self._is_out_of_reach:
+            return (
+                "Its `rverify run` is gone, and what is left of it cannot be signalled from here. "
+                f"Cancel it as {name_of_uid(self._user)} or root, on the host or in the job's own container"
+            )
+        return "A process of it is stuck, and has outlived SIGKILL"

@@ -40,7 +40,7 @@ class JobPipe:
         os.mkfifo(path, mode)
         self.descriptor = move_to_high_descriptor(os.open(path, os.O_RDWR | os.O_NONBLOCK))
         # Opened anew and not duplicated, since a duplicate would share its lock with the job's command.
-        self._locked: int | None = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._locked: int | None = move_to_high_descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         set_lock(self._locked, READ, _SUPERVISOR_BYTE)
         os.fchmod(self.descriptor, mode)
 

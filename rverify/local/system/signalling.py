@@ -17,8 +17,11 @@ GRACE_SECONDS = 10  # between SIGTERM and SIGKILL
 _SECONDS_TO_STOP = 2
 
 
-def signal_together(find: Callable[[], Sequence[Process]], number: int) -> None:
-    """Signal the processes that `find` lists, parents first. One that was stopped before is continued too."""
+def signal_together(find: Callable[[], Sequence[Process]], number: int) -> bool:
+    """Signal the processes that `find` lists, parents first, and return whether any could be signalled.
+
+    One that was stopped before is continued too.
+    """
     stopped: list[Process] = []
     deadline = time.monotonic() + _SECONDS_TO_STOP
     try:
@@ -28,12 +31,12 @@ def signal_together(find: Callable[[], Sequence[Process]], number: int) -> None:
             _stop(found, deadline)
             if time.monotonic() > deadline:
                 break
-        for process in stopped:
-            process.signal(number)
+        signalled = [process for process in stopped if process.signal(number)]
     finally:
         # Children go first. The kernel sends SIGHUP to a stopped process group whose parent exits.
         for process in reversed(stopped):
             process.signal(signal.SIGCONT)
+    return bool(signalled)
 
 
 def _without(found: Sequence[Process], known: Sequence[Process]) -> list[Process]:
