@@ -82,8 +82,9 @@ class QueuePoller:
 
     def preempted_for(self, own: OwnJob) -> str | None:
         """Return the job that preempts this one, if any. The ledger is ignored until this job is preemptible."""
+        now = self._own_jobs.follow_clock()
         job = own.job
-        if job.start is None or job.preemptible_after is None or time.time() < job.start + job.preemptible_after:
+        if job.start is None or job.preemptible_after is None or now < job.start + job.preemptible_after:
             return None
         return self._stored.preempted_for(job.id)
 

@@ -158,6 +158,7 @@ class _JobChanges:
         self._own_jobs = own_jobs
         self._submission = own_jobs.submission
         self._state = state
+        own_jobs.follow_clock(state.boot_time)
 
     # Correcting and releasing
 

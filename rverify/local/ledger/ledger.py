@@ -209,8 +209,9 @@ class Ledger:
     ) -> _Loaded:
         node, rules = self._node_and_rules(stored, fallback_node, liveness)
         last = self._last_saved
-        if last and stored is not None and last.stored is stored and last.node == node and last.rules == rules:
-            last.state.begin_transaction()  # the files are unchanged, so the last engine can be used again
+        has_same_files = last and stored and last.stored is stored and last.node == node and last.rules == rules
+        if last and has_same_files and not last.state.is_behind_the_clock:
+            last.state.begin_transaction()  # the last engine can be used again
             return last
         data = self._replacement_for_lost_ledger(liveness) if stored is None else stored.data
         with reporting_damage(self.directory.json_files.ledger_path):

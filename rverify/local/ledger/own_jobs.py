@@ -8,6 +8,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rverify.local.ledger.clock_steps import moved
 from rverify.local.ledger.offers import Narrowed
 from rverify.local.ledger.submission import CommandLine, NotPlacedError, Submission
 from rverify.local.ledger.temporary_limits import Limits
@@ -18,6 +19,7 @@ from rverify.local.store.dependencies import Dependencies
 from rverify.local.store.job_record import Outcome
 from rverify.local.store.registration import JobRegistration
 from rverify.local.store.stored_jobs import Dispatch
+from rverify.local.system import clock
 from rverify.local.system.processes import Process
 from rverify.placement.allocate.node.node_types import NodeType
 from rverify.placement.model.job import Job
@@ -99,6 +101,7 @@ class OwnJobs:
         self.competitors: Sequence[Holding] = ()  # the jobs of other state directories, as last seen
         self.narrowed: Narrowed | None = None  # a cache, since it is the same for every line of a list
         self.machine_lock = MachineLock()
+        self._boot_time = clock.boot_time()  # the times of the jobs go with this
 
     @property
     def all(self) -> list[OwnJob]:
@@ -130,6 +133,18 @@ class OwnJobs:
     def dispatch(self, *, accepted: bool = False, aside: str | None = None) -> Dispatch:
         """Return the dispatch that hands a job to this process."""
         return Dispatch(self.process, accepted, aside, parent=self.submission.parent)
+
+    def follow_clock(self, boot_time: float | None = None) -> float:
+        """Move the jobs' times if the clock has been stepped, and return the present time to compare them with.
+
+        `boot_time` is that of a transaction's state, if the jobs are to agree with it.
+        """
+        step = clock.step_between(self._boot_time, clock.boot_time() if boot_time is None else boot_time)
+        if step:
+            self._boot_time += step
+            for own in self.by_id.values():
+                own.job = moved(own.job, step)
+        return self._boot_time + clock.uptime()
 
     def adopt_after_fork(self) -> None:
         """Make this process the one to which the jobs are dispatched, in a fork that goes on in its parent's place."""

@@ -52,12 +52,13 @@ def reconcile(state: State, liveness: Liveness, job_files: JobFiles, own_ids: Co
         if job.id in own_ids:
             continue
         dispatch = state.dispatches[job.id]
+        is_preemptible = job.preemptible_after is not None and dispatch.accepted
         if not liveness.is_alive(job.id):
             _remove_dead_job(state, job, job_files)
             continue
         if dispatch.accepted:
             job_files.note_alive(job.id)
-        if job.preemptible_after is not None and _has_lost_its_supervisor(dispatch):
+        if is_preemptible and not liveness.is_supervised(job.id, dispatch.process):
             # No supervisor is left to end it, so no other job may wait for its preemption.
             state.put(job._replace(preemptible_after=None, preempted_for=None), dispatch)
     for entry in liveness.sockets:
@@ -90,10 +91,6 @@ def _was_released(holding: Holding, liveness: Liveness, job_files: JobFiles) -> 
     record = job_files.read(holding.job_id, holding.uid)
     has_outcome = record is not None and record.outcome is not None
     return has_outcome and not liveness.has_pipe_or_processes(holding.job_id, holding.uid)
-
-
-def _has_lost_its_supervisor(dispatch: Dispatch) -> bool:
-    return dispatch.accepted and not (dispatch.process and dispatch.process.is_alive)
 
 
 def _recovered_job(holding: Holding, state: State) -> Job:

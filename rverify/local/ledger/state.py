@@ -5,13 +5,13 @@ This module is private to the `ledger` package, so nothing else can change the q
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 from rverify.base.records import to_json
 from rverify.formats.history import past_job
+from rverify.local.ledger.clock_steps import moved, step_since, write_clock
 from rverify.local.ledger.other_jobs import book_holdings
 from rverify.local.ledger.parents import blocked_by_parents
 from rverify.local.ledger.temporary_limits import Limits, TemporaryLimits
@@ -24,6 +24,7 @@ from rverify.local.store.rules import Rules, policy_digest
 from rverify.local.store.stored_jobs import STOPPED, Dispatch, read_dispatch, read_job, write_job
 from rverify.local.store.stored_ledger import LEDGER_VERSION
 from rverify.local.store.stored_node import StoredNode
+from rverify.local.system import clock
 from rverify.placement.allocate.node.node_types import NodeType
 from rverify.placement.model.controls import PolicyData
 from rverify.placement.model.job import Job
@@ -65,6 +66,7 @@ class State:
     def __init__(
         self, data: Mapping[str, Any], node: StoredNode, rules: Rules, user_of: Callable[[str], int | None]
     ) -> None:
+        self.boot_time = clock.boot_time()  # all times in here go with this
         self.begin_transaction()
         self.node = node
         self._rules = rules
@@ -81,8 +83,10 @@ class State:
         live_settings = overlay_of(rules.controls.settings, NodeTable([node.node]))
         node_type = NodeType.of(node.node, policy.overlaid(live_settings))
 
+        clock_step = step_since(data.get("clock"), self.boot_time)
+
         def read(stored: dict[str, Any]) -> Job:
-            return read_job(stored, node_type, user_of(stored["id"]))
+            return moved(read_job(stored, node_type, user_of(stored["id"])), clock_step)
 
         jobs = {job.id: job for job in map(read, data["jobs"])}
         if len({job.sequence for job in jobs.values()}) < len(data["jobs"]):
@@ -108,7 +112,7 @@ class State:
 
     def begin_transaction(self) -> None:
         """Forget what the last transaction did."""
-        self.now = time.time()
+        self.now = self.boot_time + clock.uptime()
         self.changed = False  # ledger.json must be written
         self.decisions: list[Decision] = []  # to be logged as events
         self.offered: dict[str, Job] = {}  # by this very transaction
@@ -120,6 +124,7 @@ class State:
         """Return the content of ledger.json."""
         return {
             "version": LEDGER_VERSION,
+            "clock": write_clock(self.boot_time),
             "policy_digest": policy_digest(self._rules.policy.data),
             "jobs": [write_job(job, self.dispatches[job.id]) for job in self.jobs],
             "claims": [write_job(claim) for claim in self.engine.claims.values()],
@@ -130,6 +135,11 @@ class State:
         }
 
     # Queries
+
+    @property
+    def is_behind_the_clock(self) -> bool:
+        """Return whether the clock has been stepped since this state was loaded, so that it must be loaded again."""
+        return bool(clock.step_between(self.boot_time, clock.boot_time()))
 
     @property
     def topology(self) -> Topology:
