@@ -55,9 +55,7 @@ class _ThisProcess:
         The parent can remove the job's pipe, but nobody can remove a socket.
         """
         while self.leases:
-            registration = self.leases.pop().own.registration
-            registration.close_socket()
-            registration.pipe.stop_supervising()
+            self.leases.pop().own.registration.stop_supervising()
 
     def environment(self) -> dict[str, str]:
         """Return os.environ with the last lease's variables undone, if the program has copied them into it.

@@ -73,6 +73,7 @@ class QueueClient:
         """Touch the jobs' files, sample GPU use, and return whether `sync` is due. Call it every `poller.interval`."""
         for own in self.jobs.all:
             own.registration.touch_files()
+            own.registration.keep_pipe_held()
         if time.monotonic() > self._next_sample_at:
             self._sample_gpu_use()
         return self.poller.poll()

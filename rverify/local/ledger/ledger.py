@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from rverify.base.errors import InputError
 from rverify.formats.events import event_of
 from rverify.local.ledger.monitor import MachineMonitor
-from rverify.local.ledger.reconcile import NextId, next_id_from_sockets, reconcile
+from rverify.local.ledger.reconcile import NextId, next_id_from_live_jobs, reconcile
 from rverify.local.ledger.state import State, empty_ledger
 from rverify.local.liveness.check import Liveness
 from rverify.local.machine.health import Health
@@ -207,6 +207,8 @@ class Ledger:
     def _build_state(
         self, stored: StoredLedger | None, fallback_node: StoredNode | None, liveness: Liveness
     ) -> _Loaded:
+        if stored is None:
+            liveness.note_lost_ledger()
         node, rules = self._node_and_rules(stored, fallback_node, liveness)
         last = self._last_saved
         has_same_files = last and stored and last.stored is stored and last.node == node and last.rules == rules
@@ -238,7 +240,7 @@ class Ledger:
         if rules is None:
             if layout.is_shared and not layout.is_mine:
                 raise files.lost_error("rules.json")
-            rules = Rules(guessed=liveness.has_job_sockets)
+            rules = Rules(guessed=liveness.has_jobs)
         if not self.directory.within:
             rules = with_implied_standing(rules, layout)
         return node, self._policy_follower.refresh(rules, layout)
@@ -250,7 +252,7 @@ class Ledger:
     def _replacement_for_lost_ledger(self, liveness: Liveness) -> dict[str, Any]:
         """Return an empty ledger whose job ids and event log start after any that may have been used."""
         next_id = self.directory.job_files.highest_number() + 1
-        if last_known := self._next_id or next_id_from_sockets(liveness):
+        if last_known := self._next_id or next_id_from_live_jobs(liveness):
             next_id = max(next_id, last_known.safe_at(time.time()))
         return empty_ledger(next_id, self.directory.events.next_segment())
 

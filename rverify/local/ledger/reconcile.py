@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import time
 from collections.abc import Container
 from math import ceil
 from typing import NamedTuple
@@ -11,11 +13,12 @@ from rverify.base.accounts import name_of_uid
 from rverify.local.ledger.state import State
 from rverify.local.liveness.check import Liveness
 from rverify.local.liveness.job_ids import job_number
-from rverify.local.machine.holdings import Holding
+from rverify.local.machine.holdings import GpuPart, Holding
 from rverify.local.machine.socket_text import read_holding, read_submit_time
 from rverify.local.store.job_files import JobFiles
 from rverify.local.store.job_record import Outcome
 from rverify.local.store.stored_jobs import Dispatch, read_grant
+from rverify.placement.model.identity import Card
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Need, Request
 from rverify.placement.schedule.decisions import Ending
@@ -34,13 +37,15 @@ class NextId(NamedTuple):
         return self.number + _MAX_JOBS_PER_SECOND * max(ceil(now - self.time), 1)
 
 
-def next_id_from_sockets(liveness: Liveness) -> NextId | None:
+def next_id_from_live_jobs(liveness: Liveness) -> NextId | None:
     """Return the job counter as it stood after the latest job that is still alive, or None if there is none."""
+    counters = [NextId(job_number(job_id) + 1, time.time()) for job_id in liveness.unseen_jobs]
     for entry in sorted(liveness.sockets, key=lambda entry: job_number(entry.job_id), reverse=True):
         submitted = read_submit_time(entry)
         if submitted is not None and liveness.is_trusted(entry):
-            return NextId(job_number(entry.job_id) + 1, submitted)
-    return None
+            counters.append(NextId(job_number(entry.job_id) + 1, submitted))
+            break
+    return max(counters, default=None)
 
 
 def reconcile(state: State, liveness: Liveness, job_files: JobFiles, own_ids: Container[str] = ()) -> None:
@@ -68,6 +73,27 @@ def reconcile(state: State, liveness: Liveness, job_files: JobFiles, own_ids: Co
         if holding and liveness.is_trusted(entry) and not _was_released(holding, liveness, job_files):
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # a forged socket
                 state.put(_recovered_job(holding, state), Dispatch(None, accepted=True))
+    for job_id, has_started in liveness.unseen_jobs.items():
+        if has_started and job_id not in own_ids:
+            state.put(_recovered_job(_whole_node(job_id, state), state), Dispatch(None, accepted=True))
+
+
+def _whole_node(job_id: str, state: State) -> Holding:
+    """Return all of the node, as held by a job of which it is known only that it runs. Its supervisor corrects that."""
+    node_type = state.node_type
+    return Holding(
+        directory_key="",
+        uid=os.geteuid(),
+        job_id=job_id,
+        submitted=state.now,
+        start=state.now,
+        gpus=tuple(GpuPart(Card(gpu.gpu.id), sessions=0) for gpu in node_type.gpus),
+        gpu_memory=0,
+        cores=state.topology.core_ids,
+        memory=state.topology.memory or 0,
+        resources=tuple(sorted(node_type.resources.items())),
+        job_type=None,
+    )
 
 
 def ending_of(outcome: Outcome | None) -> Ending:

@@ -4,5 +4,8 @@ A job's processes hold a named pipe in the state directory (`pipes`), and an abs
 the job holds (`sockets`). The pipe is quick to test and can wake the job. The socket cannot be deleted, and other
 state directories can see it.
 
-This package touches only those pipes and sockets, and imports only `system`. Start with `check`.
+A socket is seen only in its own network namespace. Where a job's pipe has been deleted, it is therefore also sought in
+the other namespaces that /proc shows (`other_networks`), and by its supervisor's locks (`folder_locks`).
+
+This package touches only those pipes, sockets and locks, and imports only `system`. Start with `check`.
 """

@@ -21,8 +21,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rverify.local.liveness.job_ids import JOB_ID
-from rverify.local.liveness.socket_owner import credentials_of, is_made_by
+from rverify.local.liveness.socket_owner import Credentials, credentials_of, is_made_by
 from rverify.local.system.files import move_to_high_descriptor
+from rverify.local.system.pid_namespace import read_file
 
 _MAX_NAME_BYTES = 107
 _MAX_PARTS = 99
@@ -70,11 +71,12 @@ class SocketEntry(NamedTuple):
     job_id: str
     text: str
     parts: tuple[_Part, ...]
+    maker: Credentials | None = None  # set for one of another network namespace, which cannot be asked
 
     @property
     def is_genuine(self) -> bool:
         """Return whether the kernel confirms that `uid` made every part."""
-        return all(is_made_by(part.name, part.inode, self.uid) for part in self.parts)
+        return self.maker is not None or all(is_made_by(part.name, part.inode, self.uid) for part in self.parts)
 
     def is_from(self, owner: int, group: int | None) -> bool:
         """Return whether it is genuine, and its user is the owner, root or a member of the group."""
@@ -83,7 +85,7 @@ class SocketEntry(NamedTuple):
         if self.uid in (owner, 0):
             return True
         try:
-            return group is not None and group in credentials_of(self.parts[0].name).groups
+            return group is not None and group in (self.maker or credentials_of(self.parts[0].name)).groups
         except OSError:
             return False
 
@@ -95,13 +97,12 @@ def key_of_directory(path: Path) -> str:
     return f"{zlib.crc32(os.fsencode(real)):08x}{nearest.stat().st_dev:x}"
 
 
-def list_sockets(directory_key: str | None = None) -> Iterator[SocketEntry]:
-    """Yield the sockets of one state directory's jobs, or of all. One that lacks a part is left out."""
-    try:
-        with open("/proc/net/unix", "rb", buffering=0) as file:
-            listing = file.read().decode("ascii", errors="replace")
-    except OSError:
-        return
+def list_sockets(directory_key: str | None = None, process: str = "self") -> Iterator[SocketEntry]:
+    """Yield the sockets of one state directory's jobs, or of all. One that lacks a part is left out.
+
+    They are those of the network namespace of `process`, which is a name in /proc.
+    """
+    listing = read_file(f"/proc/{process}/net/unix").decode("ascii", errors="replace")
     found: dict[tuple[str, ...], dict[int, _Part]] = {}
     for inode, name, key, uid, job_id, nonce, index, count, text in _LISTENING.findall(listing):
         if directory_key not in (None, key) or not JOB_ID.fullmatch(job_id) or int(index) >= int(count):

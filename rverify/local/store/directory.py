@@ -9,7 +9,8 @@ from pathlib import Path
 
 from rverify.base.accounts import name_of_uid
 from rverify.base.errors import InputError
-from rverify.local.liveness.check import Liveness
+from rverify.local.liveness.check import Liveness, Whereabouts
+from rverify.local.liveness.folder_locks import jobs_with_locks
 from rverify.local.liveness.job_ids import job_number
 from rverify.local.liveness.pipes import JobPipes
 from rverify.local.liveness.sockets import key_of_directory, list_sockets
@@ -81,7 +82,8 @@ class StateDirectory:
 
     def liveness(self) -> Liveness:
         """Return a fresh view of which jobs are alive."""
-        return Liveness(self.pipes, self.key, self.origin, self.layout.owner, self.layout.group)
+        layout = self.layout
+        return Liveness(self.pipes, Whereabouts(self.path, self.key, self.within, self.origin, layout.owner, layout.group))
 
     def live_job_ids(self) -> list[str]:
         """Return the jobs that are alive, in order, whatever ledger.json says."""
@@ -128,7 +130,8 @@ class StateDirectory:
         """Give running jobs a moment to write back the policy and the drains, if those were deleted under them."""
         deadline = time.monotonic() + _SECONDS_FOR_A_RESTORE
         while not all(os.path.exists(self.path / name) for name in _OWNERS_FILES):
-            if time.monotonic() > deadline or not any(list_sockets(self.key)):
+            has_jobs = any(list_sockets(self.key)) or jobs_with_locks(self.path)
+            if time.monotonic() > deadline or not has_jobs:
                 return
             time.sleep(0.1)
 

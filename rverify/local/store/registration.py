@@ -9,11 +9,15 @@ from collections.abc import Iterable
 
 from rverify.base.atomic import discard_file
 from rverify.base.errors import InputError
+from rverify.local.liveness.folder_locks import FolderLocks
+from rverify.local.liveness.job_ids import job_number
+from rverify.local.liveness.pipe_holder import has_let_go, start_holder, stop_holder
 from rverify.local.liveness.sockets import JobSocket
 from rverify.local.store.cancel_requests import is_cancel_requested
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import JobRecord, Outcome
 from rverify.local.store.saved_run import SavedRun, write_saved_run
+from rverify.local.system.marks import mark_of
 from rverify.local.system.processes import Process
 
 _SECONDS_BETWEEN_TOUCHES = 3600
@@ -38,6 +42,8 @@ class JobRegistration:
         self.delete_pipe_on_close = False
         self._directory = directory
         self._socket: JobSocket | None = None
+        self._folder_locks: FolderLocks | None = None
+        self._pipe_holder: Process | None = None
         self._is_open = True
         self._processes: list[Process] = []
         self._wakes_by_signal = False
@@ -54,6 +60,7 @@ class JobRegistration:
             self.withdraw()
             raise
         self.publish(socket_text)
+        self._lock_folders()
 
     @property
     def descriptors(self) -> list[int]:
@@ -74,13 +81,20 @@ class JobRegistration:
     def publish(self, socket_text: str) -> None:
         """Replace the text of the job's socket. The new socket is bound before the old one is closed."""
         new_socket = JobSocket(self._directory.key, self.record.id, socket_text)
-        self.close_socket()
+        self._close_socket()
         self._socket = new_socket
 
     def list_processes(self, processes: Iterable[Process]) -> None:
         """Write down the processes that keep the job alive, even if they close its descriptors."""
         self._processes = list(processes)
         self._directory.pipes.write_processes(self.record.id, self._processes)
+
+    def keep_pipe_held(self) -> None:
+        """Fork a process that holds the pipe and the socket, if the job's own processes have closed them."""
+        has_holder = self._pipe_holder is not None and self._pipe_holder.is_alive
+        if not has_holder and has_let_go(self._processes, self.pipe.descriptor):
+            mark = mark_of(self._directory.origin, self.record.id)
+            self._pipe_holder = start_holder(self.descriptors, mark, self._processes)
 
     def wake_by_signal(self) -> None:
         """Make each wake-up of the job send this process SIGIO. A second call costs nothing."""
@@ -136,6 +150,7 @@ class JobRegistration:
         self.record = self.record._replace(start=start, gpus=gpus)
         self._started_at = time.monotonic()
         self._next_heartbeat = 0.0
+        self._lock_folders()
         with contextlib.suppress(OSError, InputError):
             self._directory.job_files.update(self.record)
 
@@ -152,16 +167,18 @@ class JobRegistration:
             self._saved_run = None
             discard_file(self._directory.job_files.path(self.record.id, "run"))
 
-    def close_socket(self) -> None:
-        """Close the socket, and keep the pipe open."""
-        if self._socket:
-            self._socket.close()
+    def stop_supervising(self) -> None:
+        """Close all but the pipe. A fork calls this, so as not to pass for the job's supervisor."""
+        self._close_socket()
+        self.pipe.stop_supervising()
+        if self._folder_locks:
+            self._folder_locks.close()
 
     def close(self) -> None:
         """Close the pipe, the socket and the log. The job stays alive if another process has inherited the pipe."""
         if self._is_open:
             self._is_open = False
-            self.close_socket()
+            self.stop_supervising()
             self.pipe.close()
             if self.log is not None:
                 os.close(self.log)
@@ -182,10 +199,32 @@ class JobRegistration:
             write_saved_run(files, self.record.id, self._saved_run, durable=self.record.rerun_of is not None)
         files.write(self.record)
 
+    def _close_socket(self) -> None:
+        self._stop_pipe_holder()  # it has a copy
+        if self._socket:
+            self._socket.close()
+
+    def _stop_pipe_holder(self) -> None:
+        if self._pipe_holder:
+            stop_holder(self._pipe_holder)
+            self._pipe_holder = None
+
+    def _lock_folders(self) -> None:
+        """Replace the job's locks on the state directory. The new ones are taken before the old ones are dropped."""
+        if not self._is_open:
+            return
+        earlier = self._folder_locks
+        has_started = self.record.start is not None
+        self._folder_locks = FolderLocks(self._directory.path, job_number(self.record.id), has_started)
+        if earlier:
+            earlier.close()
+
     def _restore_pipe(self) -> None:
         deleted = self.pipe
         self.pipe = self._directory.pipes.create(self.record.id)
         deleted.close()
+        self._stop_pipe_holder()
+        self._lock_folders()
         self._directory.pipes.write_processes(self.record.id, self._processes)
         if self._wakes_by_signal:
             self.pipe.wake_by_signal()

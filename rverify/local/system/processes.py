@@ -104,6 +104,13 @@ class Process(NamedTuple):
         stat = _read_stat(self.pid)
         return stat is not None and stat.state == b"R" and stat.started == self.started
 
+    def shares_descriptor(self, descriptor: int) -> bool:
+        """Return whether it is known to have the same file open as the caller has under this number."""
+        try:
+            return os.path.samestat(os.stat(f"/proc/{listed_pid(self.pid)}/fd/{descriptor}"), os.fstat(descriptor))
+        except OSError:
+            return False
+
     def belongs_to(self, uid: int) -> bool:
         """Return whether it is alive and has this real user."""
         return self.is_alive and user_of(self.pid) == uid
