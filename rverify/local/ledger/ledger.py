@@ -28,6 +28,7 @@ from rverify.local.store.locations import default_state_dir
 from rverify.local.store.older_releases import migrating
 from rverify.local.store.policy_file import PolicyFollower, with_implied_standing
 from rverify.local.store.rules import Rules, policy_digest
+from rverify.local.store.spare_room import has_spare_room, is_lack_of_room, keep_spare_room, using_spare_room
 from rverify.local.store.stored_file import DamagedError, reporting_damage
 from rverify.local.store.stored_ledger import DAMAGE_ERRORS, StoredLedger
 from rverify.local.store.stored_node import StoredNode
@@ -69,6 +70,7 @@ class Ledger:
         self._next_id: NextId | None = None  # as this process last saw it
         self._unwritten_history: list[PastJob] = []
         self._history_written_at = -inf
+        self._was_preempting = False  # the last transaction that failed was part of a preemption
 
     @property
     def health(self) -> Health:
@@ -167,25 +169,50 @@ class Ledger:
             # Skip the check if this process has jobs here: it has already seen the directory migrated.
             if not own_ids and directory.json_files.is_from_older_release():
                 locks.enter_context(migrating(directory, timeouts))
-            liveness = directory.liveness()
-            loaded = self._load(fallback_node, liveness)
-            self._last_saved = None  # the state is about to differ from the files
-            state = loaded.state
             try:
-                reconcile(state, liveness, directory.job_files, own_ids)
-                self.monitor.update(state, liveness.all_sockets)
-                result = act(state)
-                state.schedule(own_ids)
-                stored = self._save(state, loaded.stored, folder)
-            except BaseException:
-                for undo in reversed(state.on_rollback):
-                    undo()
-                raise
-            self._last_saved = _Loaded(state, stored, state.node, state.rules)
-            self._next_id = NextId(state.next_id, state.now)
+                state, result = self._change(act, fallback_node, own_ids, folder)
+            except OSError as error:
+                # A new job fails before it is scheduled, so only another try shows whether it would preempt.
+                may_preempt = self._was_preempting or not own_ids
+                if not (is_lack_of_room(error) and may_preempt and has_spare_room(directory.layout.queue)):
+                    raise
+                with using_spare_room(directory.layout.queue):
+                    state, result = self._change(act, fallback_node, own_ids, folder, unless_preempting=error)
+            if state.has_started_preemptible_job:
+                keep_spare_room(directory.layout.queue)
             self._write_history(at_once=not own_ids)
         self._wake(state, own_ids)
         return result
+
+    def _change(
+        self,
+        act: Callable[[State], _Result],
+        fallback_node: StoredNode | None,
+        own_ids: Collection[str],
+        locked_folder: int,
+        unless_preempting: OSError | None = None,
+    ) -> tuple[State, _Result]:
+        """Load, act, schedule and save. `unless_preempting` is raised instead, if no preemption is under way."""
+        liveness = self.directory.liveness()
+        loaded = self._load(fallback_node, liveness)
+        self._last_saved = None  # the state is about to differ from the files
+        state = loaded.state
+        try:
+            reconcile(state, liveness, self.directory.job_files, own_ids)
+            self.monitor.update(state, liveness.all_sockets)
+            result = act(state)
+            state.schedule(own_ids)
+            if unless_preempting and not state.is_preempting:
+                raise unless_preempting
+            stored = self._save(state, loaded.stored, locked_folder)
+        except BaseException:
+            self._was_preempting = state.is_preempting
+            for undo in reversed(state.on_rollback):
+                undo()
+            raise
+        self._last_saved = _Loaded(state, stored, state.node, state.rules)
+        self._next_id = NextId(state.next_id, state.now)
+        return state, result
 
     @property
     def _lowest_next_id(self) -> int:

@@ -180,6 +180,16 @@ class State:
         disabled = IdSet(gpu.gpu.id for gpu in NodeType.of(self.node.node, policy).gpus if not gpu.enabled)
         return disabled & self._displays
 
+    @property
+    def is_preempting(self) -> bool:
+        """Return whether a job waits for those that it has preempted, or has got their place in this transaction."""
+        return bool(self.engine.claims) or any(job.victims for job in (*self.offered.values(), *self._accepted))
+
+    @property
+    def has_started_preemptible_job(self) -> bool:
+        """Return whether this transaction has started a job that others may preempt."""
+        return any(job.preemptible_after is not None for job in self._accepted)
+
     def job(self, job_id: str) -> Job | None:
         """Return a job in any state, or None if it is not there."""
         return self.engine.running.get(job_id) or self.engine.waiting.get(job_id) or self.aside.get(job_id)
@@ -371,6 +381,10 @@ class State:
                 if self._is_unanswered(job):
                     waiting = job._replace(start=None, end=None, grants=(), preempted_for=None)
                     self.put(waiting, self.dispatches[job.id]._replace(aside=STOPPED))
+
+    @property
+    def _accepted(self) -> list[Job]:
+        return [decision.job for decision in self.decisions if isinstance(decision, decisions.Started)]
 
     @property
     def _displays(self) -> IdSet:

@@ -6,6 +6,7 @@
     events.N.jsonl   the decisions that were made              event_log
     jobs/            each job's record and log                 job_files
     cancel/          the requests to end a job                 cancel_requests
+    spare.N          room for a preemption on a full disk      spare_room
     history.sqlite   the jobs that have ended                  history
 
 `layout` says where these lie in a group's directory, and `migrations` opens what an older release stored.

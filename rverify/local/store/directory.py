@@ -83,7 +83,9 @@ class StateDirectory:
     def liveness(self) -> Liveness:
         """Return a fresh view of which jobs are alive."""
         layout = self.layout
-        return Liveness(self.pipes, Whereabouts(self.path, self.key, self.within, self.origin, layout.owner, layout.group))
+        return Liveness(
+            self.pipes, Whereabouts(self.path, self.key, self.within, self.origin, layout.owner, layout.group)
+        )
 
     def live_job_ids(self) -> list[str]:
         """Return the jobs that are alive, in order, whatever ledger.json says."""
