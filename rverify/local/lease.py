@@ -2,6 +2,12 @@
 
 One lock, `no_forks`, is held during every operation on a lease. `fork` takes it too, so that no child inherits a
 half-finished transaction.
+
+A lease that is cancelled or preempted is ended in two steps, a grace period apart:
+
+                    the process has no other lease             it has another, which must go on
+    at once         SIGTERM to it and to the job's children    SIGTERM to the job's children; `Lease.ending` is set
+    afterwards      SIGKILL to both                            SIGKILL to the children; the GPUs are released
 """
 
 from __future__ import annotations
@@ -14,10 +20,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from math import inf
 from typing import NamedTuple
 
 from rverify.base.forks import fork, no_forks
+from rverify.binding.environment import job_environment
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.own_jobs import OwnJob
 from rverify.local.ledger.submission import MAX_NAME_LENGTH, CommandLine, NotPlacedError
@@ -25,14 +31,35 @@ from rverify.local.store.job_record import EXIT_CANCELLED, Outcome
 from rverify.local.system.marks import JOB_VARIABLE, ORIGIN_VARIABLE, job_processes
 from rverify.local.system.signalling import GRACE_SECONDS, signal_together
 from rverify.placement.model.request import Reason
+from rverify.rspec.idset import IdSet
+from rverify.topology.model import Topology
+
+_MAX_SECONDS_BETWEEN_POLLS = 1
 
 
-class Lease(NamedTuple):
+class _Held(NamedTuple):
+    id: str  # of its job
+    gpus: tuple[int, ...]  # their ids, as `status` shows them
+    env: dict[str, str]  # the whole environment for a child process that is to use the GPUs
+
+
+class Lease(_Held):
     """The GPUs that a `with rverify.lease()` block holds."""
 
-    id: str  # of its job
-    gpus: tuple[int, ...]
-    env: dict[str, str]  # the whole environment for a process that is to use the GPUs
+    ending: str | None = None  # `cancelled` or `preempted`, once the block should end
+    _topology: Topology
+    _accessible: IdSet | None  # the GPUs that a device cgroup lets this process open
+
+    @property
+    def indexes(self) -> tuple[int, ...]:
+        """Return the index by which this process itself reaches each of `gpus`, as in `torch.device("cuda", index)`.
+
+        They count within the masks that `os.environ` has now. Raises UnavailableError if those hide one of the GPUs.
+        """
+        with no_forks:
+            from rverify.local.client.own_indexes import own_indexes  # slow to import, and most leases start children
+
+        return own_indexes(self._topology, self.gpus, dict(os.environ), self._accessible)
 
 
 class _Exported(NamedTuple):
@@ -95,15 +122,15 @@ def hold_gpus(open_client: Callable[[Mapping[str, str]], QueueClient], name: str
             env = client.environment_of(own)
             if cpus := client.cpus_of(own):
                 os.sched_setaffinity(0, cpus)
-        threading.Thread(target=leased.watch, name=f"rverify job {own.id}", daemon=True).start()
-        yield Lease(own.id, own.job.grants[0].gpus, dict(env))
+            held = leased.hand_out(env)
+        threading.Thread(target=leased.watch, args=[held], name=f"rverify job {own.id}", daemon=True).start()
+        yield held
         status = 0
     finally:
         if leased in _this_process.leases:  # a fork that leaves the block leaves the job to its parent
-            with no_forks:
-                if env and _is_exported(env):
-                    _this_process.exported = _Exported(client.submission.env, env)
-                leased.end(status)
+            if env and _is_exported(env):
+                _this_process.exported = _Exported(client.submission.env, env)
+            leased.leave(status)
             if client.submission.template.request.need.cores:
                 os.sched_setaffinity(0, earlier_cpus)
 
@@ -114,69 +141,110 @@ class _LeasedJob:
     def __init__(self, client: QueueClient, own: OwnJob) -> None:
         self.own = own
         self._client = client
-        self._is_over = threading.Event()
+        self._marks = {client.mark_of(own)}
+        self._grace = GRACE_SECONDS if client.submission.batch.grace is None else client.submission.batch.grace
+        self._is_block_left = False
         self._ending: str | None = None  # `cancelled` or `preempted`
+        self._has_signalled_process = False
         self._helper_pid: int | None = None  # the fork that ends the job's child processes
         _this_process.leases.add(self)
 
     def wait_until_started(self) -> None:
         """Return once the job has its GPUs. Raise NotPlacedError if it is cancelled first."""
-        registration = self.own.registration
         while not self.own.has_started:
-            registration.pipe.was_woken(timeout=self._client.poller.interval)
+            self.own.registration.pipe.was_woken(timeout=self._client.poller.interval)
             with no_forks:
-                if registration.is_cancelled:
+                if self._requested_ending():
                     self._ending = "cancelled"
                     raise NotPlacedError(Reason("cancelled", f"job {self.own.id} is cancelled."), EXIT_CANCELLED)
                 if self._client.poll():
                     self._client.sync()
 
-    def watch(self) -> None:
-        """Sync the job with the ledger, in a thread. Terminate this process if the job is cancelled or preempted."""
-        kill_at = inf
-        while not self._is_over.wait(min(self._client.poller.interval, 1)):
+    def hand_out(self, env: Mapping[str, str]) -> Lease:
+        """Return what the block gets, once the job has started."""
+        submission = self._client.submission
+        held = Lease(self.own.id, self.own.job.grants[0].gpus, dict(env))
+        held._topology = self._client.ledger.health.live_topology(submission.node.topology)
+        held._accessible = submission.accessible_gpus
+        return held
+
+    def watch(self, held: Lease) -> None:
+        """Sync the job with the ledger, in a thread, and end it if it is cancelled or preempted."""
+        if not self._sync_until(self._requested_ending):
+            return
+        with no_forks:
+            if self._is_block_left:
+                return
+            self._start_ending(held)
+        deadline = time.monotonic() + self._grace
+        if self._sync_until(lambda: time.monotonic() >= deadline):
+            self._finish_ending()
+
+    def leave(self, status: int) -> None:
+        """Record the outcome and release the GPUs, at the end of the block."""
+        with no_forks:
+            self._is_block_left = True
+        self._wait_for_helper()
+        with no_forks:
+            _this_process.leases.remove(self)
+            self._release(status)
+
+    def _sync_until(self, condition: Callable[[], object]) -> bool:
+        """Keep the job in step with the ledger until a condition holds. Return False if the block is left first."""
+        while True:
+            # Not `threading.Event`: before Python 3.11, a clock that is set back prolongs its wait.
+            self.own.registration.pipe.wait(min(self._client.poller.interval, _MAX_SECONDS_BETWEEN_POLLS))
             with no_forks:
-                if self._is_over.is_set():
-                    return
+                if self._is_block_left:
+                    return False
+                self.own.registration.pipe.was_woken()
                 if self._client.poll():
                     self._client.sync()
-                if time.monotonic() > kill_at:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                if self._ending:
-                    continue
-                self._ending = self._requested_ending()
-                if self._ending:
-                    kill_at = time.monotonic() + GRACE_SECONDS
-                    self._write_outcome(EXIT_CANCELLED)  # the signal may leave no time for that
-                    self._terminate()
-
-    def end(self, status: int) -> None:
-        """Record the outcome, and release the GPUs."""
-        self._is_over.set()
-        if self._helper_pid:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(self._helper_pid, 0)
-        self._write_outcome(EXIT_CANCELLED if self._ending else status)
-        self.own.is_over = True
-        _this_process.leases.remove(self)
-        self.own.registration.delete_pipe_on_close = True
-        self._client.ledger.health.expire()
-        self._client.sync()
+                if condition():
+                    return True
 
     def _requested_ending(self) -> str | None:
+        """Return `cancelled` or `preempted` if the job is to end. A lease within another ends with that."""
         if self._client.poller.preempted_for(self.own):
             return "preempted"
-        return "cancelled" if self.own.registration.is_cancelled else None
+        if self.own.registration.is_cancelled:
+            return "cancelled"
+        return next((outer._ending for outer in _this_process.leases if outer._ending and self._is_within(outer)), None)
+
+    def _is_within(self, outer: _LeasedJob) -> bool:
+        has_same_origin = self._client.ledger.directory.origin == outer._client.ledger.directory.origin
+        return has_same_origin and self.own.id.startswith(f"{outer.own.id}.")
+
+    @property
+    def _must_spare_process(self) -> bool:
+        """Return whether this process has another lease, waiting or running, that is to go on."""
+        return any(not other._ending and not other._is_within(self) for other in _this_process.leases)
+
+    def _start_ending(self, held: Lease) -> None:
+        self._ending = self._requested_ending() or "cancelled"
+        held.ending = self._ending
+        self._write_outcome(EXIT_CANCELLED)  # a signal may leave no time for that
+        if self._must_spare_process:
+            hidden = job_environment(held._topology, gpus=()).set
+            held.env.update({name: hidden[name] for name in hidden.keys() & held.env.keys()})
+            self._client.warn(f"job {self.own.id} is {self._ending}. This process goes on, since it has other leases")
+        else:
+            self._has_signalled_process = True
+        self._terminate()
 
     def _terminate(self) -> None:
-        """Send SIGTERM to this process, and then to the processes that were started with the job's environment.
+        """Send SIGTERM to this process unless it is spared, and then to those that have the job's environment.
 
         This process goes first, so that it cannot see a child die and go on. A fork therefore does the sending.
         """
-        marks = {self._client.mark_of(self.own)}
         holder = os.getpid()
-        if not job_processes(marks, ()):
-            os.kill(holder, signal.SIGTERM)
+
+        def signal_holder() -> None:
+            if self._has_signalled_process:
+                os.kill(holder, signal.SIGTERM)
+
+        if not job_processes(self._marks, ()):
+            signal_holder()
             return
         # The fork keeps the job alive until those processes end. It needs duplicates: `after_fork` closes the socket.
         copies = [os.dup(descriptor) for descriptor in self.own.registration.descriptors]
@@ -184,16 +252,47 @@ class _LeasedJob:
         if self._helper_pid == 0:
             try:
                 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-                os.kill(holder, signal.SIGTERM)
-                _end_processes(marks)
+                signal_holder()
+                _end_processes(self._marks, self._grace)
             finally:
                 os._exit(0)
         for descriptor in copies:
             os.close(descriptor)
 
+    def _finish_ending(self) -> None:
+        """End a job whose block has outlasted the grace period."""
+        with no_forks:
+            if self._has_signalled_process and not self._is_block_left and not self._must_spare_process:
+                os.kill(os.getpid(), signal.SIGKILL)
+        self._wait_for_helper()
+        # The block may go on starting children with the job's environment.
+        while not self._is_block_left:
+            with no_forks:
+                signal_together(lambda: job_processes(self._marks, ()), signal.SIGKILL)
+                self._release(EXIT_CANCELLED)
+            time.sleep(_MAX_SECONDS_BETWEEN_POLLS)
+
+    def _wait_for_helper(self) -> None:
+        if self._helper_pid:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._helper_pid, 0)
+            self._helper_pid = None
+
+    def _release(self, status: int) -> None:
+        """Record the outcome and release the GPUs, unless that has been done."""
+        if self.own.is_over:
+            return
+        self._write_outcome(EXIT_CANCELLED if self._ending else status)
+        self.own.is_over = True
+        self.own.registration.pipe.wake()  # so that `watch` returns
+        self.own.registration.delete_pipe_on_close = True
+        self._client.ledger.health.expire()
+        self._client.sync()
+
     def _write_outcome(self, status: int) -> None:
         state = self._ending or ("failed" if status else "done")
-        self.own.registration.write_outcome(Outcome(state, status, self.own.job.start, time.time()))
+        now = self._client.jobs.follow_clock()
+        self.own.registration.write_outcome(Outcome(state, status, self.own.job.start, now))
 
 
 def _this_program(name: str | None) -> CommandLine:
@@ -210,11 +309,11 @@ def _main_process() -> int:
     return int(parent.pid) if parent else os.getpid()
 
 
-def _end_processes(marks: set[int]) -> None:
+def _end_processes(marks: set[int], grace: float) -> None:
     """Send SIGTERM to the processes with these marks, and SIGKILL to those that are left after the grace period."""
     found = job_processes(marks, ())
     signal_together(lambda: job_processes(marks, found), signal.SIGTERM)
-    deadline = time.monotonic() + GRACE_SECONDS
+    deadline = time.monotonic() + grace
     while time.monotonic() < deadline:
         found = job_processes(marks, found)
         if not found:

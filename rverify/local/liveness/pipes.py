@@ -49,14 +49,23 @@ class JobPipe:
         """Return whether the pipe has been unlinked, so that nobody else can find it."""
         return os.fstat(self.descriptor).st_nlink == 0
 
-    def was_woken(self, timeout: float = 0) -> bool:
-        """Return whether someone has written to the pipe since the last call. Wait up to `timeout` seconds for that."""
+    def wait(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds until the pipe has been written to, and return whether it has. Read nothing."""
         poller = select.poll()
         poller.register(self.descriptor, select.POLLIN)
+        return bool(poller.poll(timeout * 1000))
+
+    def was_woken(self, timeout: float = 0) -> bool:
+        """Return whether someone has written to the pipe since the last call. Wait up to `timeout` seconds for that."""
         # Poll before reading, because even a read that finds nothing sends SIGIO.
         with contextlib.suppress(BlockingIOError):
-            return bool(poller.poll(timeout * 1000) and os.read(self.descriptor, 1 << 16))
+            return bool(self.wait(timeout) and os.read(self.descriptor, 1 << 16))
         return False
+
+    def wake(self) -> None:
+        """End another thread's `wait`."""
+        with contextlib.suppress(BlockingIOError):
+            os.write(self.descriptor, b"!")
 
     def wake_by_signal(self) -> None:
         """Make each write to the pipe send this process SIGIO."""
