@@ -19,6 +19,7 @@ from rverify.base.files import FilePath
 from rverify.base.text import quoted, suggestion
 from rverify.base.units import parse_duration, parse_memory
 from rverify.binding.nics import parse_max_hca
+from rverify.formats.batch_options import BatchOptions
 from rverify.formats.policy_flags import PolicyFlags, parse_limits
 from rverify.local.lease import Lease as Lease
 from rverify.local.lease import hold_gpus
@@ -49,6 +50,9 @@ def lease(
     priority: int = DEFAULT_PRIORITY,
     duration: float | str | None = None,
     preemptible_after: float | str | None = None,
+    after: int | str | Sequence[int | str] | None = None,
+    time_limit: float | str | None = None,
+    grace: float | str | None = None,
     name: str | None = None,
     pin: int | str | Sequence[int] | None = None,
     no_wait: bool = False,
@@ -94,6 +98,11 @@ def lease(
         preemptible_after=_parse("preemptible_after", parse_duration, preemptible_after),
         pin=_parse("pin", parse_ids, pin),
         no_wait=bool(no_wait),
+        batch=BatchOptions(
+            after=_parse("after", _parse_job_ids, after) or (),
+            time_limit=_parse("time_limit", _parse_time_limit, time_limit),
+            grace=_parse("grace", parse_duration, grace),
+        ),
     )
     job_name = _parse("name", PARSERS["job_type"], name)  # a name is checked as a job type is
     with hold_gpus(lambda env: open_client(options, env, _warn), job_name) as held:
@@ -118,6 +127,17 @@ def _parse_integer(value: object) -> int:
     if not isinstance(value, int) or isinstance(value, bool):
         raise InputError(f"expected a whole number, not {quoted(value)}")
     return value
+
+
+def _parse_job_ids(value: object) -> tuple[str, ...]:
+    return tuple(map(str, value)) if isinstance(value, (list, tuple)) else (str(value),)
+
+
+def _parse_time_limit(value: object) -> float:
+    seconds = parse_duration(value)
+    if not seconds:
+        raise InputError("expected a time above 0")
+    return seconds
 
 
 def _parse_session_limits(value: object) -> tuple[int, ...]:

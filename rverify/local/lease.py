@@ -3,7 +3,7 @@
 One lock, `no_forks`, is held during every operation on a lease. `fork` takes it too, so that no child inherits a
 half-finished transaction.
 
-A lease that is cancelled or preempted is ended in two steps, a grace period apart:
+A lease that is cancelled, is preempted or reaches its time limit is ended in two steps, a grace period apart:
 
                     the process has no other lease             it has another, which must go on
     at once         SIGTERM to it and to the job's children    SIGTERM to the job's children; `Lease.ending` is set
@@ -20,16 +20,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from math import inf
 from typing import NamedTuple
 
 from rverify.base.forks import fork, no_forks
 from rverify.binding.environment import job_environment
+from rverify.formats.batch_options import EXIT_CANCELLED, exit_status_of
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.own_jobs import OwnJob
 from rverify.local.ledger.submission import MAX_NAME_LENGTH, CommandLine, NotPlacedError
-from rverify.local.store.job_record import EXIT_CANCELLED, Outcome
+from rverify.local.store.dependencies import describe_ending
+from rverify.local.store.job_record import Outcome
 from rverify.local.system.marks import JOB_VARIABLE, ORIGIN_VARIABLE, job_processes
-from rverify.local.system.signalling import GRACE_SECONDS, signal_together
+from rverify.local.system.signalling import signal_together
 from rverify.placement.model.request import Reason
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
@@ -46,7 +49,7 @@ class _Held(NamedTuple):
 class Lease(_Held):
     """The GPUs that a `with rverify.lease()` block holds."""
 
-    ending: str | None = None  # `cancelled` or `preempted`, once the block should end
+    ending: str | None = None  # `cancelled`, `preempted` or `timed-out`, once the block should end
     _topology: Topology
     _accessible: IdSet | None  # the GPUs that a device cgroup lets this process open
 
@@ -142,9 +145,10 @@ class _LeasedJob:
         self.own = own
         self._client = client
         self._marks = {client.mark_of(own)}
-        self._grace = GRACE_SECONDS if client.submission.batch.grace is None else client.submission.batch.grace
+        self._grace = client.submission.batch.grace_seconds
+        self._time_limit_at = inf
         self._is_block_left = False
-        self._ending: str | None = None  # `cancelled` or `preempted`
+        self._ending: str | None = None  # as in `Lease`
         self._has_signalled_process = False
         self._helper_pid: int | None = None  # the fork that ends the job's child processes
         _this_process.leases.add(self)
@@ -154,11 +158,15 @@ class _LeasedJob:
         while not self.own.has_started:
             self.own.registration.pipe.was_woken(timeout=self._client.poller.interval)
             with no_forks:
-                if self._requested_ending():
+                failure = self._client.jobs.dependencies.failure
+                if failure or self._requested_ending():
                     self._ending = "cancelled"
-                    raise NotPlacedError(Reason("cancelled", f"job {self.own.id} is cancelled."), EXIT_CANCELLED)
+                    cause = f", because {failure}" if failure else ""
+                    raise NotPlacedError(Reason("cancelled", f"job {self.own.id} is cancelled{cause}."), EXIT_CANCELLED)
                 if self._client.poll():
                     self._client.sync()
+        if time_limit := self._client.submission.batch.time_limit:
+            self._time_limit_at = time.monotonic() + time_limit
 
     def hand_out(self, env: Mapping[str, str]) -> Lease:
         """Return what the block gets, once the job has started."""
@@ -169,7 +177,7 @@ class _LeasedJob:
         return held
 
     def watch(self, held: Lease) -> None:
-        """Sync the job with the ledger, in a thread, and end it if it is cancelled or preempted."""
+        """Sync the job with the ledger, in a thread, and end it when that is asked for."""
         if not self._sync_until(self._requested_ending):
             return
         with no_forks:
@@ -204,12 +212,16 @@ class _LeasedJob:
                     return True
 
     def _requested_ending(self) -> str | None:
-        """Return `cancelled` or `preempted` if the job is to end. A lease within another ends with that."""
+        """Return the state in which the job is to end, if it is. A lease within another ends with that."""
         if self._client.poller.preempted_for(self.own):
             return "preempted"
         if self.own.registration.is_cancelled:
             return "cancelled"
-        return next((outer._ending for outer in _this_process.leases if outer._ending and self._is_within(outer)), None)
+        if time.monotonic() >= self._time_limit_at:
+            return "timed-out"
+        if any(outer._ending and self._is_within(outer) for outer in _this_process.leases):
+            return "cancelled"
+        return None
 
     def _is_within(self, outer: _LeasedJob) -> bool:
         has_same_origin = self._client.ledger.directory.origin == outer._client.ledger.directory.origin
@@ -223,11 +235,13 @@ class _LeasedJob:
     def _start_ending(self, held: Lease) -> None:
         self._ending = self._requested_ending() or "cancelled"
         held.ending = self._ending
-        self._write_outcome(EXIT_CANCELLED)  # a signal may leave no time for that
+        self._write_outcome()  # a signal may leave no time for that
         if self._must_spare_process:
             hidden = job_environment(held._topology, gpus=()).set
             held.env.update({name: hidden[name] for name in hidden.keys() & held.env.keys()})
-            self._client.warn(f"job {self.own.id} is {self._ending}. This process goes on, since it has other leases")
+            self._client.warn(
+                f"job {self.own.id} {describe_ending(self._ending)}. Its process has other leases, and goes on"
+            )
         else:
             self._has_signalled_process = True
         self._terminate()
@@ -269,7 +283,7 @@ class _LeasedJob:
         while not self._is_block_left:
             with no_forks:
                 signal_together(lambda: job_processes(self._marks, ()), signal.SIGKILL)
-                self._release(EXIT_CANCELLED)
+                self._release()
             time.sleep(_MAX_SECONDS_BETWEEN_POLLS)
 
     def _wait_for_helper(self) -> None:
@@ -278,19 +292,21 @@ class _LeasedJob:
                 os.waitpid(self._helper_pid, 0)
             self._helper_pid = None
 
-    def _release(self, status: int) -> None:
+    def _release(self, status: int = 0) -> None:
         """Record the outcome and release the GPUs, unless that has been done."""
         if self.own.is_over:
             return
-        self._write_outcome(EXIT_CANCELLED if self._ending else status)
+        self._write_outcome(status)
         self.own.is_over = True
         self.own.registration.pipe.wake()  # so that `watch` returns
         self.own.registration.delete_pipe_on_close = True
         self._client.ledger.health.expire()
         self._client.sync()
 
-    def _write_outcome(self, status: int) -> None:
+    def _write_outcome(self, status: int = 0) -> None:
         state = self._ending or ("failed" if status else "done")
+        if self._ending:
+            status = exit_status_of(state, 0)
         now = self._client.jobs.follow_clock()
         self.own.registration.write_outcome(Outcome(state, status, self.own.job.start, now))
 

@@ -130,7 +130,8 @@ def test_it_takes_every_option_of_run():
     from rverify.cli.commands.run import run_command
 
     flags = {param.opts[-1].lstrip("-").replace("-", "_") for param in run_command.params}
-    assert flags - {"detach", "each", "command"} == set(inspect.signature(rverify.lease).parameters)
+    of_a_command = {"detach", "each", "command", "retries", "requeue", "rerun_of"}  # a block cannot be started again
+    assert flags - of_a_command - {"uri"} == set(inspect.signature(rverify.lease).parameters)
 
 
 def test_a_worker_that_exports_a_lease_is_not_narrowed_by_it_later(lease, monkeypatch):

@@ -12,8 +12,6 @@ from collections.abc import Callable, Sequence
 
 from rverify.local.system.processes import Process
 
-GRACE_SECONDS = 10  # between SIGTERM and SIGKILL
-
 _SECONDS_TO_STOP = 2
 
 
