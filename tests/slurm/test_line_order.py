@@ -31,10 +31,10 @@ class Site:
         write(self.folder / "cgroup.conf", f"ConstrainDevices={value}\n" if value else "")
 
     def gres_conf(self, *flags):
-        """Run `gres-conf` and make the edits of slurm.conf that it names. Return its warnings."""
+        """Run `gres-conf` and make the edits of slurm.conf that it names. Return all that it said."""
         done = rverify_slurm("gres-conf", self.dump, "--hosts=n1", "--output-dir", self.folder, *self.release, *flags)
         do_as_told(self.folder, re.sub(r".*cgroup\.conf.*", "", done.stdout))
-        return done.stderr
+        return done.stderr + done.stdout
 
     def text(self, name="gres.conf"):
         return (self.folder / name).read_text()
@@ -75,7 +75,9 @@ def test_a_change_of_order_is_announced_and_lint_needs_no_dump_to_see_the_differ
     assert "2 of 8 tasks are next to their GPU, where 8 could be" in far
     assert site.findings("--topology", SCRAMBLED) == {"tasks-far-from-gpus": far}
 
-    assert "changes from 0,1,2,3,4,5,6,7 to 4,5,2,3,6,7,0,1. Let the jobs end" in site.gres_conf()
+    said = site.gres_conf()
+    assert "changes from 0,1,2,3,4,5,6,7 to 4,5,2,3,6,7,0,1" in said
+    assert "Drain n1 and let the jobs end" in said
     assert site.findings() == site.findings("--topology", SCRAMBLED) == {}
     assert site.text().count("near cores") == 8  # the old comments are gone
     assert "order of the GPUs changes" not in site.gres_conf()
@@ -110,7 +112,7 @@ def test_lint_asks_for_the_task_prolog_and_for_the_binding_that_it_needs(tmp_pat
 def test_hardware_that_allows_no_better_gets_no_warning(tmp_path):
     dump = write(tmp_path / "n1.xml", synthesize(Machine(2, 8, cards=[Card(0), Card(0)])))
     site = Site(tmp_path, dump, BOUND, release="22.05")
-    assert "tasks" not in site.gres_conf()
+    assert "--gpus-per-task" not in site.gres_conf()
     assert site.findings("--topology", dump) == {}
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from accounted_cluster import AccountedCluster
 from slurm_support import OPENING, cancel_all, held_gpus, slurm_json, submit
-from support import RVERIFY, codes, write, xml
+from support import REAL, RVERIFY, codes, write, xml
 
-from rverify import Card, Machine, SlurmCluster, synthesize
+from rverify import Card, Machine, SlurmCluster, load_topology, synthesize
+from rverify.harness.slurm_binding import binding_cluster
 from rverify.plugins.slurm.conf import releases
 
 pytestmark = pytest.mark.slurm
@@ -114,6 +115,36 @@ def test_without_a_device_cgroup_the_mask_names_the_gpu_that_was_booked(slurm_cl
     mask = cluster.folder / "mask"
     cluster.wait_until(lambda: mask.exists() and mask.read_text(), "the batch script")
     assert (held_gpus(cluster, job), mask.read_text().strip(), of_step) == (first, first, first)
+
+
+@pytest.mark.parametrize(
+    ("machine", "is_reversed", "expected"),
+    [
+        ("lassen-v100-v2", False, [4, 4, 4, 4]),
+        ("lassen-v100-v2", True, [0, 2, 0, 4]),
+        ("tioga-mi250x-v2", False, [8, 8, 8, 8]),
+        ("tioga-mi250x-v2", True, [0, 0, 0, 8]),
+    ],
+)
+def test_what_a_preference_costs_in_locality(machine, is_reversed, expected):
+    """The manual's table: jobs of one GPU, tasks with --gpus-per-task, those in blocks, and tasks that see all."""
+    dump = REAL / f"{machine}.xml"
+    if reason := SlurmCluster.missing(constrain_devices=True) or (not dump.exists() and f"there is no {dump}"):
+        pytest.skip(reason)
+    count = len(load_topology(dump).gpus)
+    rules = preferring(*reversed(range(count))) if is_reversed else []
+    policy = {"mode": "priority", "nodes": [{"gpus": rules}]}
+    with binding_cluster(dump, constrain_devices=True, hooks=True, policy=policy) as bound:
+        one_gpu = ("--gres=gpu:1", *bound.task_options(1))
+        jobs = [allocate(bound.cluster, *one_gpu) for _ in range(count)]
+        near = [bound.near_gpu([bound.run_step(f"--jobid={job}", *one_gpu)[0] for job in jobs])]
+        cancel_all(bound.cluster)
+        for options in ("--gpus-per-task=1", "--gpus-per-task=1 -mblock:block", f"--gres=gpu:{count}"):
+            near.append(bound.near_gpu(bound.run_step(*bound.task_options(count), *options.split())))
+        deals_by_line = bound.cluster.version < releases.NEAREST_GPU_FOR_EACH_TASK
+    if machine.startswith("lassen") and deals_by_line:
+        expected = [expected[0], 2, *expected[2:]]
+    assert near == expected
 
 
 def test_in_mode_load_a_preference_holds_within_each_socket(slurm_cluster):

@@ -25,7 +25,7 @@ from rverify.plugins.slurm.generate.site.records import NODES_FILE, HostRecord
 from rverify.plugins.slurm.generate.site.settings import MergedSettings, Requirements, merged_gres_types
 from rverify.plugins.slurm.generate.site.site_conf import SiteConf
 from rverify.plugins.slurm.generate.site.site_gpus import (
-    index_change_warnings,
+    order_change,
     require_complete_dump,
     require_shares_fit,
     site_gpus,
@@ -135,7 +135,8 @@ class ClusterConf:
             warnings.append(
                 f"{shortened(compress(new_hosts))}: new to slurm.conf, so check that each is in a partition"
             )
-        return SiteChanges(files, admin_steps(site, self._topologies, self.settings), warnings)
+        reordered = [host for host, node in self._generated.items() if node.changes_order]
+        return SiteChanges(files, admin_steps(site, self._topologies, self.settings, reordered), warnings)
 
     def _policy_for_release(self, policy: Policy) -> Policy:
         """Return the policy, with sharing turned off if shards would make this release split each MIG instance.
@@ -201,13 +202,10 @@ class ClusterConf:
         kept_shared_gres = ["mps"] if node.policy_sets_shards else SHARED_GRES
         gpu_types = {offered.type for offered in offer.gpus}
         require_shares_fit(site, host, kept_shared_gres, node.shareable_files, gpu_types)
-        warnings = (
-            *node.warnings,
-            *autodetect.warnings,
-            *locality_advice(offer, sockets, site, release),
-            *index_change_warnings(site, offer, release),
-        )
-        return node._replace(warnings=warnings)
+        warnings = [*node.warnings, *autodetect.warnings, *locality_advice(offer, sockets, site, release)]
+        if change := order_change(site, offer, release):
+            warnings.append(f"{change}. Let the jobs end before Slurm reads the new files")
+        return node._replace(warnings=tuple(warnings), changes_order=bool(change))
 
     def _ordered_offer(self, host: str, topology: Topology, site_types: Mapping[int, str]) -> NodeOffer:
         """Return a host's GPUs in the order of its lines.

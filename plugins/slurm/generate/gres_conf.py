@@ -39,6 +39,7 @@ class GeneratedNode(NamedTuple):
     is_strictly_ordered: bool  # as for `NodeOffer`
     gpu_memory: tuple[GpuMemory, ...] | None
     warnings: tuple[str, ...]
+    changes_order: bool = False  # whether the site has the GPUs in another order now
 
     @property
     def has_autodetect(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
@@ -79,18 +79,16 @@ def require_shares_fit(
                 raise record.line.error(f"{cause}. {fix}")
 
 
-def index_change_warnings(site: SiteConf, offer: NodeOffer, release: Release | None) -> Iterator[str]:
-    """Warn if one of Slurm's indexes will mean another GPU. The controller knows a running job's GPUs only by those."""
+def order_change(site: SiteConf, offer: NodeOffer, release: Release | None) -> str | None:
+    """Describe the change if one of Slurm's indexes will mean another GPU than it does now. Else return None."""
     if offer.host not in site.nodes:
-        return
+        return None
     before = NodeConfig(site, offer.host, offer.topology, release).ids
     after = [offered.gpu.id for offered in offer.gpus]
-    if any(old != new for old, new in zip(before, after)):
-        orders = f"from {','.join(map(str, before))} to {','.join(map(str, after))}"
-        yield (
-            f"the order of the GPUs changes {orders}. Let the jobs end before Slurm reads the new files, or it can give"
-            " out a GPU that is in use. SLURM_JOB_GPUS and --gpu-bind=map_gpu count in the new order"
-        )
+    if all(old == new for old, new in zip(before, after)):
+        return None
+    orders = f"from {','.join(map(str, before))} to {','.join(map(str, after))}"
+    return f"the order of the GPUs changes {orders}, in which SLURM_JOB_GPUS and --gpu-bind=map_gpu count"
 
 
 def _listed_devices(site: SiteConf, offer: NodeOffer) -> dict[int, Device]:

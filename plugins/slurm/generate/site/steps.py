@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from rverify.plugins.slurm.conf.hostnames import expand
+from rverify.plugins.slurm.conf.hostnames import compress, expand
 from rverify.plugins.slurm.conf.lines import Line
 from rverify.plugins.slurm.generate.site.nodes_file import without_hosts
 from rverify.plugins.slurm.generate.site.records import NODES_FILE
@@ -44,9 +44,14 @@ class AdminSteps(NamedTuple):
     edits: list[Edit]
     slurm_conf: list[str]
     cgroup_conf: list[str]
+    drain: list[str]  # the hosts whose jobs must end first
 
     def describe(self) -> Iterator[str]:
         """Yield the instructions for the admin, line by line."""
+        if self.drain:
+            # The controller knows a running job's GPUs only by their indexes.
+            effect = "or Slurm can give out a GPU that is in use, since their order changes"
+            yield f"Drain {compress(self.drain)} and let the jobs end before a daemon reads the new files, {effect}"
         yield from (edit.describe() for edit in self.edits)
         if self.cgroup_conf:
             yield f"cgroup.conf needs {' and '.join(self.cgroup_conf)}"
@@ -59,7 +64,7 @@ class AdminSteps(NamedTuple):
         return {**self._asdict(), "edits": [edit._asdict() for edit in self.edits]}
 
 
-def admin_steps(site: SiteConf, hosts: Collection[str], settings: Sequence[Setting]) -> AdminSteps:
+def admin_steps(site: SiteConf, hosts: Collection[str], settings: Sequence[Setting], drain: list[str]) -> AdminSteps:
     """Return the steps that remain once rverify-nodes.conf has these hosts, beside those of earlier runs."""
     moved_hosts = {*hosts, *site.generated_pairs}
     missing = [setting for setting in settings if not setting.is_in_force(site)]
@@ -79,6 +84,6 @@ def admin_steps(site: SiteConf, hosts: Collection[str], settings: Sequence[Setti
         slurm_conf.append(f"Include {NODES_FILE}")
 
     if site.constrains_devices:
-        return AdminSteps(edits, slurm_conf, [])
+        return AdminSteps(edits, slurm_conf, [], drain)
     edits += (Edit.for_line(line) for line in site.cgroup_lines if list(line.values) == ["constraindevices"])
-    return AdminSteps(edits, slurm_conf, [CONSTRAIN_DEVICES])
+    return AdminSteps(edits, slurm_conf, [CONSTRAIN_DEVICES], drain)
