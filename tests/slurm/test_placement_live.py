@@ -137,10 +137,12 @@ def test_what_a_preference_costs_in_locality(machine, is_reversed, expected):
     with binding_cluster(dump, constrain_devices=True, hooks=True, policy=policy) as bound:
         one_gpu = ("--gres=gpu:1", *bound.task_options(1))
         jobs = [allocate(bound.cluster, *one_gpu) for _ in range(count)]
-        near = [bound.near_gpu([bound.run_step(f"--jobid={job}", *one_gpu)[0] for job in jobs])]
+        steps = [bound.run_step(f"--jobid={job}", *one_gpu) for job in jobs]
         cancel_all(bound.cluster)
         for options in ("--gpus-per-task=1", "--gpus-per-task=1 -mblock:block", f"--gres=gpu:{count}"):
-            near.append(bound.near_gpu(bound.run_step(*bound.task_options(count), *options.split())))
+            steps.append(bound.run_step(*bound.task_options(count), *options.split()))
+        kinds = [[task for (task,) in steps[:count]], *steps[count:]]
+        near = [sum(task.cores <= bound.node.gpu(task.gpu).cores for task in tasks) for tasks in kinds]
         deals_by_line = bound.cluster.version < releases.NEAREST_GPU_FOR_EACH_TASK
     if machine.startswith("lassen") and deals_by_line:
         expected = [expected[0], 2, *expected[2:]]
