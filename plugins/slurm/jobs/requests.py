@@ -6,8 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rverify.plugins.slurm.conf.counts import parse_count
+
 # One entry of a field such as TresPerNode: gres:gpu:2, gres/gpu:t4=2 or shard.
-_GRES = re.compile(r"(?:gres[:/])?(?P<name>gpu|shard|mps)(?::(?P<type>[^:=,]+?))??(?:[:=](?P<count>[0-9]{1,9}))?")
+_GRES = re.compile(
+    r"(?:gres[:/])?(?P<name>gpu|shard|mps)(?::(?P<type>[^:=,]+?))??(?:[:=](?P<count>[0-9]{1,9}(?i:ki?b?)?))?"
+)
 _USER = re.compile(r"(?P<name>.*)\((?P<uid>[0-9]{1,10})\)")
 
 
@@ -94,8 +98,8 @@ def _read_request(fields: Mapping[str, str]) -> JobRequest:
             gres = _GRES.fullmatch(entry)
             if gres is None:
                 continue
-            count = int(gres["count"] or 1)
-            if count == 0:
+            count = parse_count(gres["count"] or "1")
+            if not count:
                 continue
             each = 1 if key == "TresPerJob" else count
             total = count * multiplier if key in ("TresPerJob", "TresPerTask") else 0

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError, UnavailableError
 from rverify.placement.model.policy import Policy
+from rverify.plugins.slurm.conf import releases
+from rverify.plugins.slurm.conf.installed import installed_release
 from rverify.plugins.slurm.conf.slurm_conf import HOOKS_FILE, SlurmConf
 from rverify.plugins.slurm.hooks.submission import conf_entries, scripts
 from rverify.plugins.slurm.hooks.submission.conf_entries import LUA, has_entry
@@ -64,10 +66,7 @@ class PluginFiles:
         if not self._can_load(JOB_SUBMIT, env):
             cause = "this Slurm has no job_submit_lua.so that it can load, so slurmctld would not start with the plugin"
             raise UnavailableError(f"{cause}. Build Slurm with Lua's development files, or leave out --job-submit")
-        has_cli_filter = table.converts_vram and options.has_cli_filter
-        if has_cli_filter and not self._can_load(CLI_FILTER, env):
-            self.warnings.append("this Slurm has no cli_filter_lua.so, so srun's steps cannot ask for vram")
-            has_cli_filter = False
+        has_cli_filter = table.converts_vram and options.has_cli_filter and self._clients_can_load(env)
 
         site_plugins = self._site_entries(JOB_SUBMIT.setting)
         data = table.to_dict(is_last_plugin=not has_entry(site_plugins[:-1], LUA))
@@ -124,6 +123,21 @@ class PluginFiles:
         if is_there is None:
             self.warnings.append(f"there is no Slurm here to check. Make sure that yours has {kind.name}_lua.so")
         return is_there is not False
+
+    def _clients_can_load(self, env: Mapping[str, str]) -> bool:
+        """Tell whether it is safe to make sbatch and srun load cli_filter.lua. Warn if it is not."""
+        left_out = "cli_filter.lua is left out, so srun may be unable to ask for vram"
+        is_new = not has_entry(self._site_entries(CLI_FILTER.setting), LUA)
+        if is_new and self._site.has("slurmctldparameters", "enable_configless"):
+            since = releases.CONFIGLESS_CLI_FILTER
+            if (installed_release(env) or releases.OLDEST) < since:
+                cause = f"before Slurm {since}, a configless login node without slurmd would lack it, and fail"
+                self.warnings.append(f"{left_out}: {cause}. If all have it, set CliFilterPlugins=lua and install again")
+                return False
+        if not self._can_load(CLI_FILTER, env):
+            self.warnings.append(f"{left_out}: this Slurm has no cli_filter_lua.so")
+            return False
+        return True
 
     def _site_script(self, kind: ScriptKind) -> SiteScript:
         path = script_path(self._site, kind)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.base.text import shortened
+from rverify.base.text import shortened, split_names
 from rverify.base.units import format_size
 from rverify.placement.model.policy import GpuRule, Policy, settings_of_gpu
 from rverify.plugins.slurm.conf.gres_lines import SHARED_GRES
@@ -48,6 +48,7 @@ class NodeGroup(NamedTuple):
     """What is the same for a group of hosts."""
 
     gres: str  # the value of Gres= in lower case, by which the plugin notices a change
+    features: tuple[str, ...]
     gpus: tuple[TableGpu, ...]
 
 
@@ -131,7 +132,12 @@ class ClusterTable:
     def to_dict(self, is_last_plugin: bool) -> dict[str, object]:
         """Return the data that Lua gets from `require "rverify.table"`. `is_last_plugin` is of JobSubmitPlugins."""
         groups = [
-            {"hosts": compress(hosts), "gres": group.gres, "gpus": [gpu._asdict() for gpu in group.gpus]}
+            {
+                "hosts": compress(hosts),
+                "gres": group.gres,
+                "features": dict.fromkeys(group.features, True),
+                "gpus": [gpu._asdict() for gpu in group.gpus],
+            }
             for group, hosts in self._hosts_by_group.items()
         ]
         return {
@@ -161,7 +167,9 @@ class ClusterTable:
             if gpus is None:
                 self._unknown_hosts.append(host)
             else:
-                self._hosts_by_group.setdefault(NodeGroup(_gres_text(site, host), gpus), []).append(host)
+                features = node.line.values.get("features") or node.line.values.get("feature", "")
+                group = NodeGroup(_gres_text(site, host), tuple(split_names(features)), gpus)
+                self._hosts_by_group.setdefault(group, []).append(host)
 
     def _gpus(self, config: NodeConfig, recorded: tuple[GpuMemory, ...] | None) -> Iterator[TableGpu]:
         shard_types = {entry.type for entry in config.node.entries_by_type("shard")}

@@ -9,12 +9,13 @@ local tres = require "rverify.tres"
 
 local OPTIONS = { "gres", "tres-per-task" }
 
--- Return the groups of nodes that the step could run on: those of its job, where the environment shows them.
+-- Return the groups of nodes that the step could run on: those that it names, or else its job's, if they are known.
 local function groups_of_step(options)
     local nodes = require "rverify.nodes"
     local job_id = os.getenv("SLURM_JOB_ID")
     local is_in_that_job = job_id and options.jobid == job_id and not os.getenv("SLURM_HET_SIZE")
-    local hosts = is_in_that_job and hostlist.expand(os.getenv("SLURM_JOB_NODELIST") or "")
+    local listed = options.nodelist or (is_in_that_job and os.getenv("SLURM_JOB_NODELIST"))
+    local hosts = listed and hostlist.expand(listed)
     local pool = hosts and nodes.pool_of("the job", hosts)
     return pool and not pool.has_unknown and nodes.groups_in({ pool }) or cluster.groups
 end

@@ -12,7 +12,11 @@ local fit = {}
 
 fit.NOUNS = { gpu = "GPU", shard = "shard", mps = "MPS share" }
 
-local function plural(count, noun) return string.format("%.0f %s%s", count, noun, count == 1 and "" or "s") end
+-- Write a count and a noun, as in "1 GPU" or "1,024 shards".
+local function plural(count, noun)
+    local digits = string.format("%.0f", count):reverse():gsub("%d%d%d", "%0,"):reverse():gsub("^,", "")
+    return digits .. " " .. noun .. (count == 1 and "" or "s")
+end
 
 -- A GPU without a type may get one from AutoDetect, so it is left to Slurm to refuse a job for it.
 local function may_have_type(gpu, gpu_type)

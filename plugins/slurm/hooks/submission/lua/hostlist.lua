@@ -2,15 +2,19 @@
 
 local hostlist = {}
 
-local MAX_NAMES = 100000 -- a user's --nodelist is expanded inside slurmctld
+-- A user's --nodelist is expanded inside slurmctld, so a slip in it must not take long.
+local MAX_NAMES = 100000
+local MAX_DIGITS = 9
+local MAX_BRACKETS = 4 -- in one name
 
 -- Return the numbers in brackets, as text: "08-10,3" gives 08, 09, 10 and 3. Return nil if they are malformed.
 local function expand_ranges(ranges)
     local numbers = {}
     for range in ranges:gmatch("[^,]+") do
-        local first, last = range:match("^(%d+)%-?(%d*)$")
-        if not first or #first > 9 or #last > 9 then return nil end
-        if last == "" then last = first end
+        local first, last = range:match("^(%d+)%-(%d+)$")
+        first = first or range:match("^%d+$")
+        last = last or first
+        if not first or #first > MAX_DIGITS or #last > MAX_DIGITS then return nil end
         if #numbers + tonumber(last) - tonumber(first) > MAX_NAMES then return nil end
         for number = tonumber(first), tonumber(last) do
             table.insert(numbers, string.format("%0" .. #first .. "d", number))
@@ -40,7 +44,8 @@ function hostlist.expand(text)
     local hidden = text:gsub("%[[^%[%]]*%]", function(brackets) return (brackets:gsub(",", ";")) end)
     local names = {}
     for entry in hidden:gmatch("[^,%s]+") do
-        if not add_names(names, "", (entry:gsub(";", ","))) then return nil end
+        local _, bracket_count = entry:gsub("%[", "")
+        if bracket_count > MAX_BRACKETS or not add_names(names, "", (entry:gsub(";", ","))) then return nil end
     end
     local hosts = {}
     for _, name in ipairs(names) do hosts[name] = true end

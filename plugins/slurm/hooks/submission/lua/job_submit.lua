@@ -28,10 +28,13 @@ local function read_job(description, record)
         reservation = not_empty(description.reservation or record.resv_name),
         required_nodes = not_empty(description.req_nodes),
         excluded_nodes = description.exc_nodes,
+        constraint = not_empty(description.features or record.features),
         tasks = given(description.num_tasks, NO_VAL),
         min_nodes = given(description.min_nodes, NO_VAL) or given(record.min_nodes, NO_VAL) or 1,
     }
     for _, field in ipairs(TRES_FIELDS) do job[field] = not_empty(description[field] or record[field]) end
+    local reservation = job.reservation and slurm.reservations[job.reservation]
+    job.reserved_nodes = reservation and not_empty(reservation.node_list)
 
     local tasks_per_node = given(description.ntasks_per_node, NO_VAL16)
     if job.tasks and tasks_per_node then
@@ -39,8 +42,13 @@ local function read_job(description, record)
     end
     -- Without a limit, Slurm adds nodes until the tasks and --gpus have room. A record does not show its tasks.
     local may_spread = job.tres_per_job or record.job_id
-    local max_nodes = given(description.max_nodes, NO_VAL) or (may_spread and math.huge) or job.tasks or 1
-    job.max_nodes = math.max(max_nodes, job.min_nodes)
+    local limit = given(description.max_nodes, NO_VAL) or given(record.max_nodes, NO_VAL)
+    job.max_nodes = math.max(limit or (may_spread and math.huge) or job.tasks or 1, job.min_nodes)
+
+    -- An older Slurm adds an update's GRES to those that the job has, so its shards cannot change their type.
+    for _, entry in ipairs(tres.parse_as_written(record.tres_per_node)) do
+        if entry.name == "shard" and entry.prefix == "gres:" then job.earlier_shards = entry end
+    end
     return job
 end
 
@@ -83,11 +91,15 @@ end
 
 -- Replace the vram in one of a job's lists by shards. Return why it could never run, or nil.
 local function replace_vram(job, field, entries, pools)
-    local function need_in_this_list(entry) return need_of(job, field, entry) end
+    local facts = {
+        need_of = function(entry) return need_of(job, field, entry) end,
+        likely_pools = nodes.likely_pools(job, pools),
+        earlier_shards = job.earlier_shards,
+    }
     local never
     for index, request in ipairs(entries) do
         if tres.is_vram(request) then
-            local shards, reason = vram.shards_for_job(request, pools, need_in_this_list)
+            local shards, reason = vram.shards_for_job(request, facts, pools)
             never = never or reason
             shards = shards or vram.shards_anywhere(request)
             -- If the count would be too low elsewhere, note the request, in case the job moves to another partition.
@@ -152,7 +164,7 @@ end
 local function start(description, record, partitions)
     local asked = {}
     local shown = decide(read_job(description, record), partitions).lists
-    for field in pairs(shown) do asked[field] = description[field] or "" end
+    for field in pairs(shown) do asked[field] = description[field] or record[field] end
     for field, list in pairs(shown) do description[field] = list end
 
     return function()

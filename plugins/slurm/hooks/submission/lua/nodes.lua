@@ -52,27 +52,27 @@ end
 -- Return the names of the partitions that a job could end up in.
 local function partition_names(job, partitions)
     local names = {}
-    for name in (job.partition or ""):gmatch("[^,]+") do table.insert(names, name) end
+    local is_listed = {}
+    local function add(name)
+        if not is_listed[name] then table.insert(names, name) end
+        is_listed[name] = true
+    end
+
+    for name in (job.partition or ""):gmatch("[^,]+") do add(name) end
     if #names == 0 then
         -- A reservation brings its own partition, and a plugin that runs after this one may choose any.
         local takes_default = not job.reservation and cluster.is_last_plugin
         for name, partition in pairs(partitions) do
-            if partition.flag_default == 1 or not takes_default then table.insert(names, name) end
+            if partition.flag_default == 1 or not takes_default then add(name) end
         end
         table.sort(names)
     end
 
     -- A partition that takes no jobs passes them on to its Alternate. `ipairs` also visits the names added here.
-    local is_listed = {}
-    for _, name in ipairs(names) do is_listed[name] = true end
     for _, name in ipairs(names) do
         local partition = partitions[name]
-        local takes_jobs = partition and (partition.state_up or 1) % 2 == 1 -- the lowest bit is PARTITION_SUBMIT
-        local alternate = partition and not takes_jobs and partition.alternate
-        if alternate and not is_listed[alternate] then
-            is_listed[alternate] = true
-            table.insert(names, alternate)
-        end
+        local is_closed = partition and partition.alternate and partition.state_up % 2 == 0 -- bit 0 is PARTITION_SUBMIT
+        if is_closed then add(partition.alternate) end
     end
     return names
 end
@@ -110,10 +110,37 @@ function nodes.pools_of(job, partitions)
     local excluded = hostlist.expand(job.excluded_nodes or "") or {}
     local pools = {}
     for _, name in ipairs(partition_names(job, partitions)) do
-        local pool = partitions[name] and partition_pool(name, partitions[name]) or nodes.anywhere
-        table.insert(pools, narrowed(pool, excluded, required))
+        if not partitions[name] then return { nodes.anywhere } end -- Slurm will say what is wrong with it
+        table.insert(pools, narrowed(partition_pool(name, partitions[name]), excluded, required))
     end
     return #pools > 0 and pools or { nodes.anywhere }
+end
+
+-- Tell whether a group meets a --constraint such as "a100&ib" or "a100|h100". Any other form rules out no group.
+local function has_features(group, constraint)
+    if constraint:find("[%[%(%*]") then return true end
+    for alternative in constraint:gmatch("[^|]+") do
+        local has_all = true
+        for feature in alternative:gmatch("[^&,]+") do has_all = has_all and group.features[feature] end
+        if has_all then return true end
+    end
+    return false
+end
+
+-- Return the part of a job's pools that its reservation and --constraint leave, or nil if it has neither.
+--
+-- This is only a guide: features can change while Slurm runs, and some reservations let a job out.
+function nodes.likely_pools(job, pools)
+    local reserved = job.reserved_nodes and hostlist.expand(job.reserved_nodes)
+    if not (reserved or job.constraint) then return nil end
+    local likely = {}
+    for index, pool in ipairs(reserved and { nodes.pool_of("the reservation", reserved) } or pools) do
+        likely[index] = { place = pool.place, counts = {}, required = pool.required }
+        for group, count in pairs(pool.counts) do
+            if not job.constraint or has_features(group, job.constraint) then likely[index].counts[group] = count end
+        end
+    end
+    return likely
 end
 
 function nodes.has_unknown(pools)

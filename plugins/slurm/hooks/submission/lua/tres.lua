@@ -10,9 +10,11 @@ local tres = {}
 
 local POWERS = { k = 1, m = 2, g = 3, t = 4, p = 5 }
 local PREFIXES = { "K", "M", "G", "T", "P" }
+local MAX_AMOUNT_LENGTH = 32 -- the time that a pattern takes grows with the square of this
 
 -- Return the number in a text such as 4, 2K or 1.5GiB, or nil. As in Slurm, 2K and 2KiB are 2048, and 2KB is 2000.
 local function parse_amount(text)
+    if #text > MAX_AMOUNT_LENGTH then return nil end
     local digits, unit = text:lower():match("^(%d+%.?%d*)(%a*)$")
     if not digits then return nil end
     local amount = tonumber(digits) + 0.0 -- an integer would wrap around in Lua 5.3
@@ -51,11 +53,17 @@ local function noted_request(entry)
     return parse_entry(entry.prefix .. "vram" .. type_part .. entry.separator .. size)
 end
 
--- Return the entries of a list, which may be nil.
+-- Return the entries of a list, which may be nil, as Slurm reads them.
+function tres.parse_as_written(list)
+    local entries = {}
+    for text in (list or ""):gmatch("[^,]+") do table.insert(entries, parse_entry(text)) end
+    return entries
+end
+
+-- Return the entries of a list, with the request in place of shards that have a note.
 function tres.parse(list)
     local entries = {}
-    for text in (list or ""):gmatch("[^,]+") do
-        local entry = parse_entry(text)
+    for _, entry in ipairs(tres.parse_as_written(list)) do
         local request = noted_request(entry)
         if request and #entries > 0 and entries[#entries].name == "shard" then
             entries[#entries] = request

@@ -83,7 +83,7 @@ local function choices_for(request, groups)
 end
 
 -- Return why no choice of shards serves a request.
-local function why_no_shards(request, pools, groups, need)
+local function why_no_shards(request, pools, need)
     local places = {}
     for index, pool in ipairs(pools) do places[index] = pool.place end
     local place = table.concat(places, " or ")
@@ -92,7 +92,7 @@ local function why_no_shards(request, pools, groups, need)
 
     local largest = 0
     local is_large_enough = {}
-    for _, group in ipairs(groups) do
+    for _, group in ipairs(nodes.groups_in(pools)) do
         for _, gpu in ipairs(group.gpus) do
             if gpu.memory and has_type(gpu, request.type) then largest = math.max(largest, gpu.memory) end
             if count_on(gpu, request) then is_large_enough[group] = true end
@@ -126,20 +126,35 @@ function vram.why_malformed(request)
     return request.text:sub(#request.prefix + 1) .. " needs a size with its unit, as in vram:20G or vram:TYPE:20G"
 end
 
--- Return the shards for a job's request, or nil and the reason. `need_of` returns the job's need for an entry.
-function vram.shards_for_job(request, pools, need_of)
+-- Return the best shards that are enough anywhere in `pools`, and that fit somewhere in `target_pools`.
+local function choose(request, job, pools, target_pools)
     local groups = nodes.groups_in(pools)
     local has_unknown = nodes.has_unknown(pools)
-    for _, shards in ipairs(choices_for(request, groups)) do
+    for _, shards in ipairs(choices_for(request, nodes.groups_in(target_pools))) do
         -- Without a type, the job could also go to a node that is not in the table.
         local suits_any_node = not request.type and shards.count >= vram.shards_anywhere(request).count
         local could_fall_short = has_unknown and not shards.type and not suits_any_node
-        if not could_fall_short and vram.is_enough(shards, request, groups) then
-            local need = need_of(tres.shards_entry(request, shards))
-            if not fit.why_never(pools, { need }) then return shards end
+        local changes_type = job.earlier_shards and job.earlier_shards.type ~= shards.type
+        if not could_fall_short and not changes_type and vram.is_enough(shards, request, groups) then
+            local need = job.need_of(tres.shards_entry(request, shards))
+            if not fit.why_never(target_pools, { need }) then return shards end
         end
     end
-    return nil, why_no_shards(request, pools, groups, need_of(request))
+    return nil
+end
+
+-- Return the shards for a job's request, or nil and the reason. `job` has:
+--   need_of         a function that returns the job's need (see fit.lua) for an entry of the request's list
+--   likely_pools    those of `nodes.likely_pools`, if any
+--   earlier_shards  shards whose type the result must have, if any
+function vram.shards_for_job(request, job, pools)
+    local shards = job.likely_pools and choose(request, job, pools, job.likely_pools)
+    shards = shards or choose(request, job, pools, pools)
+    if shards then return shards end
+    if job.earlier_shards and choose(request, { need_of = job.need_of }, pools, pools) then
+        return nil, "it needs shards of another type, and this Slurm cannot change that. Submit the job again"
+    end
+    return nil, why_no_shards(request, pools, job.need_of(request))
 end
 
 -- Return the shards for a step on these groups of nodes.
