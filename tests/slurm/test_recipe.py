@@ -5,6 +5,7 @@ import site
 import venv
 
 import pytest
+from slurm_restart import RestartableCluster
 from slurm_support import OPENING, do_as_told, running, submit
 from support import ROOT, write, xml
 
@@ -38,16 +39,8 @@ NodeName=gpu[1-2],cpu1 Name=nvme Count=800
 """
 
 
-class ConfiguredCluster(SlurmCluster):
-    """A cluster with a site's own files, whose daemons can be restarted."""
-
-    def restart(self):
-        """Stop and start the daemons, and wait until the nodes have registered again."""
-        started = self.log().count("restarting")
-        self._process.stdin.write("\n")
-        self._process.stdin.flush()
-        self.wait_until(lambda: self.log().count("restarting") > started, "the daemons to stop")
-        self.wait_until(self._is_settled, "the nodes to register")
+class ConfiguredCluster(RestartableCluster):
+    """A cluster with a site's own files."""
 
     def _write_config(self):
         super()._write_config()
@@ -57,17 +50,6 @@ class ConfiguredCluster(SlurmCluster):
         cgroup = self.folder / "cgroup.conf"
         write(cgroup, cgroup.read_text().replace("ConstrainDevices=yes", "ConstrainDevices=no"))
         write(self.folder / "site-prolog", f"#!/bin/sh\necho $SLURM_JOB_ID >> {self.folder}/prologs\n").chmod(0o755)
-
-    def _script(self):
-        """Return the usual script with its daemons in a function, which it calls again for each line of input."""
-        lines = super()._script().splitlines()[:-2]  # without the two that report the start and wait for the end
-        daemons = [f'{line} pids="$pids $!"' for line in lines if line.endswith("&")]
-        # The hooks write to these two folders, which are here the cluster's own.
-        private = ["mount -t tmpfs tmpfs /run", "mkdir var-log", "mount --bind var-log /var/log"]
-        loop = ["echo started >&3", "while read -r _; do", "kill $pids; wait $pids || true", "echo restarting", "start"]
-        return "\n".join(
-            [*lines[: -len(daemons)], *private, "start() {", "pids=", *daemons, "}", "start", *loop, "done"]
-        )
 
 
 def install_on_made_up_hardware(folder):
