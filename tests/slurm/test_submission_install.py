@@ -143,6 +143,9 @@ def test_gres_conf_before_and_after(site, flags, generates_first):
 
 def test_a_script_that_slurm_did_not_load_is_not_switched_on(site):
     append(site / "job_submit.lua", "not even Lua ]] ]=]")
+    (site / "job_submit.lua").chmod(0o600)
+    assert "Slurm will have to read this file" in install(site, status=2).stderr
+    (site / "job_submit.lua").chmod(0o644)
     assert "kept in that file as a comment" in install(site).stderr
     assert "--[==[\n-- rverify: the site's script begins\nnot even Lua" in (site / "job_submit.lua").read_text()
     assert install(site).stdout == "nothing to change\n"

@@ -9,7 +9,7 @@ from slurm_restart import RestartableCluster
 from slurm_support import do_as_told, submit
 from support import RVERIFY, write
 
-from rverify import Card, Machine, synthesize
+from rverify import Card, Machine, SlurmCluster, synthesize
 
 pytestmark = pytest.mark.slurm
 
@@ -127,6 +127,16 @@ def test_from_installation_to_removal(dump, flags):
         assert (script.read_text(), (cluster.folder / "cli_filter.lua").read_text()) == (JOB_SUBMIT, CLI_FILTER)
         assert "Access/permission denied" in cluster.error_of("-Jbanned")
         assert cluster.out("srun", "--gres=shard:2", *SHARDS) == "2"
+
+
+def test_no_job_is_refused_that_a_dynamic_node_might_run(dump):
+    policy = {"nodes": [{"gpus": [{"session_memory": "1G"}]}]}
+    with SlurmCluster(dump, nodes=1, policy=policy, settings={"MaxNodeCount": "4"}, job_submit=True) as cluster:
+        request = ["sbatch", "--hold", "--gres=vram:40G", "--wrap=true"]
+        assert "could never run" in cluster.run(*request, check=False).stderr
+        cluster.run("scontrol", "create", "NodeName=new1", "CPUs=8", "State=CLOUD")
+        assert "could never run" not in cluster.run(*request, check=False).stderr
+        assert "the submission plugin failed" not in cluster.log()
 
 
 def reload_job_submit(cluster, seconds_ahead):

@@ -13,8 +13,8 @@ from rverify.base.errors import InputError
 from rverify.plugins.slurm.conf.releases import Release
 
 _PROGRAMS = ("slurmctld", "slurmd", "scontrol", "sinfo")
-MINIMAL_CONF = "ClusterName=rverify\nSlurmctldHost=localhost\n"
-TIMEOUT_SECONDS = 10
+_MINIMAL_CONF = "ClusterName=rverify\nSlurmctldHost=localhost\n"
+_TIMEOUT_SECONDS = 10
 
 
 def installed_release(env: Mapping[str, str]) -> Release | None:
@@ -28,22 +28,34 @@ def installed_release(env: Mapping[str, str]) -> Release | None:
     return None
 
 
-def _release_of(program: str, env: Mapping[str, str]) -> Release | None:
-    """Run `program -V`, and return the release that it prints, or None."""
-    # The clients read slurm.conf before they print their version. A bad one stops them, and without one they ask DNS.
+def printed_version(
+    program: str, env: Mapping[str, str], settings: str = "", files: Mapping[str, str] | None = None
+) -> str | None:
+    """Return what `program -V` prints, or None if it fails.
+
+    It gets a slurm.conf of its own, with `settings` in it and `files` beside it. The clients read slurm.conf before
+    they print their version: a bad one stops them, and without one they ask DNS.
+    """
     with tempfile.TemporaryDirectory(prefix="rverify-") as folder:
-        conf = Path(folder, "slurm.conf")
-        conf.write_text(MINIMAL_CONF)
+        for name, text in {"slurm.conf": _MINIMAL_CONF + settings, **(files or {})}.items():
+            Path(folder, name).write_text(text)
         try:
             result = subprocess.run(
                 [program, "-V"],
-                env={**env, "SLURM_CONF": str(conf)},
+                env={**env, "SLURM_CONF": os.path.join(folder, "slurm.conf")},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
                 errors="replace",
-                timeout=TIMEOUT_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
             )
-            return Release.parse(result.stdout)
-        except (OSError, subprocess.TimeoutExpired, InputError):
+        except (OSError, subprocess.TimeoutExpired):
             return None
+    return None if result.returncode else result.stdout
+
+
+def _release_of(program: str, env: Mapping[str, str]) -> Release | None:
+    try:
+        return Release.parse(printed_version(program, env) or "")
+    except InputError:
+        return None

@@ -153,10 +153,11 @@ class PluginFiles:
     def _install_script(self, kind: ScriptKind, table: Mapping[str, object]) -> None:
         path = script_path(self._site, kind)
         script = self._site_script(kind)
-        runs_site_script = self._is_in_use(kind, script) or not script.body.strip()
+        is_in_use = self._is_in_use(kind, script)
+        if path.exists() and not is_in_use and not path.stat().st_mode & stat.S_IROTH:
+            raise InputError("Slurm will have to read this file. Make it readable by all, or move it", str(path))
+        runs_site_script = is_in_use or not script.body.strip()
         if not runs_site_script:
-            if not path.stat().st_mode & stat.S_IROTH:
-                raise InputError("Slurm will have to read this file. Make it readable by all, or move it", str(path))
             found = f"{kind.setting} did not have lua, so the site's {path.name} is kept in that file as a comment"
             self.warnings.append(f"{found}. To run it, add lua to a {kind.setting} line of your own, and install again")
         text = scripts.script_text(kind, script, runs_site_script, table)
