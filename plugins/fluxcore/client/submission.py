@@ -15,7 +15,8 @@ import flux
 from rverify.base.errors import InputError
 from rverify.placement.model.job_options import ATTRIBUTE, flag_of, read_options
 
-_OPTIONS_FOR_ANY_SCHEDULER = {"max_hca", "exclusive"}  # the shell plugin applies one, and other schedulers never share
+# The shell plugin applies the first. Other schedulers give whole GPUs, which meets the other two.
+_OPTIONS_FOR_ANY_SCHEDULER = {"max_hca", "exclusive", "shared"}
 _per_thread = threading.local()  # Flux's validator has several threads, and a handle must not be shared
 
 

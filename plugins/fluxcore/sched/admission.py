@@ -36,12 +36,12 @@ class Admission:
         if not self._policy_source.config.constrained:
             return job
         need = job.request.need
-        if need.sessions:
+        if need.sessions and need.fallback_sessions is None:
             cause = "this instance's device cgroups (exec.sdexec-constrain-resources) let a job open only whole GPUs"
             flag = flag_of("fraction" if need.fraction else "sessions")
             raise InputError(f"{flag} cannot work here: {cause}")
-        # For the same cause, the policy must not give it a share.
-        return job._replace(request=job.request._replace(need=need._replace(fallback_sessions=None)))
+        # For the same cause, a job that names no share must not get one by default.
+        return job._replace(request=job.request._replace(need=need._replace(sessions=0, fallback_sessions=None)))
 
     def require_memory_units(self, jobspec: Any, job: Job) -> None:
         """Raise InputError for a size of memory that lacks its unit."""

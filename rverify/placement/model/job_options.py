@@ -23,7 +23,7 @@ from rverify.binding.nics import parse_max_hca
 from rverify.placement.model.gpu_requests import parse_fraction, parse_models
 
 ATTRIBUTE = "rverify"
-_OPTIONS_THAT_NEED_A_GPU = ("sessions", "fraction", "exclusive", "memory", "model", "resource")
+_OPTIONS_THAT_NEED_A_GPU = ("sessions", "fraction", "exclusive", "shared", "memory", "model", "resource")
 
 
 def _parse_count(value: object) -> int:
@@ -88,6 +88,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "sessions": _parse_count,
     "fraction": parse_fraction,
     "exclusive": _parse_flag,
+    "shared": _parse_flag,
     "memory": parse_memory,
     "model": lambda value: list(parse_models(value)),
     "resource": _parse_name,
@@ -138,7 +139,7 @@ def _parse_options(data: object, has_gpus: bool, parsers: Mapping[str, Callable[
             raise InputError(f"{flag_of(key)}: {error.message}") from None
     if "sessions" in options and "fraction" in options:
         raise InputError("--gpu-fraction is a number of sessions; give it or --gpu-sessions, not both")
-    for key in ("sessions", "fraction"):
-        if key in options and options.get("exclusive"):
+    for key in ("sessions", "fraction", "shared"):
+        if options.get(key) and options.get("exclusive"):
             raise InputError(f"--gpu-exclusive takes whole GPUs; give it or {flag_of(key)}, not both")
     return options

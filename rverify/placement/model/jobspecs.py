@@ -44,6 +44,7 @@ def job_from_jobspec(job_id: str, data: Any, flatten_levels: bool = False) -> Jo
         gpu_fraction=options.get("fraction"),
         memory=spec.memory,
         gpu_exclusive=_wants_whole_gpus(data, spec, options),
+        fallback_sessions=1 if options.get("shared") else 0,
     )
     request = request._replace(
         need=request.need._replace(memory=request.need.memory + spec.node_memory),

@@ -15,6 +15,7 @@ _OPTIONS = (
     ("sessions", "N", "Share the GPUs: take N sessions on each"),
     ("fraction", "PART", "Share the GPUs: take this part of each one's sessions, such as 0.25"),
     ("exclusive", None, "Take whole GPUs, whatever share the policy gives by default"),
+    ("shared", None, "Take one session of each GPU, if the policy gives no other share by default"),
     ("memory", "SIZE", "Book this much memory on each GPU, such as 6G"),
     ("model", "NAME,...", "Use only GPUs of these models or MIG profiles, such as A100 or 1g.10gb"),
     ("resource", "NAME", "Use only GPUs with this resource name or vendor, such as amd.com/gpu or nvidia"),
