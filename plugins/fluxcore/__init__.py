@@ -6,6 +6,7 @@
     sched/     runs on rank 0: the scheduler module, sched-rverify
     drains/    runs on rank 0 under another scheduler: keeps jobs off lost, unhealthy and drained GPUs
     client/    runs in the user's commands, and talks to a running instance
+    queue/     runs in the user's commands too: `run`, `jobs`, `wait`, `logs`, `cancel` and `rerun` under --uri
 
 The modules beside this file define what those parts exchange: the `[rverify]` table of Flux's configuration, the keys
 in the KVS, the files in a broker's rundir, and the nodes' GPU reports.

@@ -82,11 +82,22 @@ def drains(context: Any) -> None:
         start_drain_service(context.handle)
 
 
+@task("rverify-shutdown", ranks="0", after=["rverify-prepare", "push-cleanup"], needs=["job-manager"])
+def shutdown(context: Any) -> None:
+    """Have the jobs that a shutdown ends marked, ahead of Flux's own clean-up."""
+    with _log_errors("jobs that a shutdown ends will be listed as cancelled"):
+        keeps_its_jobs = context.attr_get("statedir-cleanup") == "0"
+        if keeps_its_jobs and "FLUX_DISABLE_JOB_CLEANUP" not in os.environ:
+            from rverify.plugins.fluxcore.queue.shutdown import mark_jobs_at_shutdown
+
+            mark_jobs_at_shutdown(context.handle)
+
+
 def setup(context: Any) -> None:
     """Fit the tasks to the modules that this Flux has. modprobe calls this before it runs any task."""
     modprobe = context.modprobe
     # modprobe refuses a name that it does not know, and Fluxion is optional.
-    for our_task in (restrict, verify):
+    for our_task in (restrict, verify, shutdown):
         our_task.before = [name for name in our_task.before if modprobe.has_task(name)]
         our_task.after = [name for name in our_task.after if modprobe.has_task(name)]
 

@@ -1,0 +1,162 @@
+"""Queue Flux jobs again, each after those that it depends on. A new job's record names the one that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from rverify.base.errors import InputError, RverifyError
+from rverify.base.records import to_json
+from rverify.formats.command_list import ListLine
+from rverify.plugins.fluxcore.queue import records
+from rverify.plugins.fluxcore.queue.catalog import Catalog, id_to_depend_on, with_lines
+from rverify.plugins.fluxcore.queue.connection import Connection
+from rverify.plugins.fluxcore.queue.flux_jobs import format_id
+from rverify.plugins.fluxcore.queue.folding import Job
+from rverify.plugins.fluxcore.queue.jobspecs import Jobspec, Template, dependencies
+from rverify.plugins.fluxcore.queue.lists import ListRun
+from rverify.plugins.fluxcore.queue.one_job import OneJob
+from rverify.plugins.fluxcore.queue.records import Record
+from rverify.plugins.fluxcore.queue.signals import catch_signals
+from rverify.plugins.fluxcore.queue.submitter import RefusedError, Submitter, submit_or_cancel
+
+
+class Rerunner:
+    """One call of `rerun`. Its methods yield, for each job, the new id or the error that kept it out of the queue."""
+
+    def __init__(self, connection: Connection, catalog: Catalog, warn: Callable[[str], None]) -> None:
+        self._connection = connection
+        self._catalog = catalog
+        self._warn = warn
+        self._own_jobs = {job.row.id: job for job in with_lines(catalog.all({"userid": [connection.user]}))}
+        self._successors = {job.row.rerun_of: job for job in self._own_jobs.values() if job.row.rerun_of}
+        self._to_queue: dict[str, Job] = {}
+        self._new_ids: dict[str, str] = {}  # by the old id
+
+    def rerun(self, jobs: Sequence[Job]) -> Iterator[str | RverifyError]:
+        """Queue these jobs again. Of one that has been queued again before, the last run is meant."""
+        for job in jobs:
+            if job.row.user != self._connection.user:
+                owner = job.row.user_name
+                raise InputError(f"job {job.row.id} is {owner}'s, and only {owner} can run it again")
+        return self._queue_all(map(self._latest, jobs))
+
+    def rerun_interrupted(self) -> Iterator[str | RverifyError]:
+        """Queue the caller's interrupted jobs again, unless that has been done."""
+        return self._queue_all(filter(self._is_due, self._own_jobs.values()))
+
+    def _is_due(self, job: Job) -> bool:
+        """Return whether a job was interrupted, and has to be queued by itself."""
+        if job.row.state != "interrupted" or job.row.id in self._successors:
+            return False
+        if job.row.kind == "list":
+            return bool(self._lines_left(job))
+        # A line goes with its list, unless the rest of that still runs, as after the loss of one node.
+        its_list = self._own_jobs.get(job.row.list_id or "")
+        return its_list is None or not its_list.has_ended
+
+    def _latest(self, job: Job) -> Job:
+        """Return the last of the jobs that have replaced this one, or the job itself."""
+        while job.row.id in self._successors:
+            job = self._successors[job.row.id]
+        return job
+
+    def _queue_all(self, jobs: Iterable[Job]) -> Iterator[str | RverifyError]:
+        self._to_queue = {job.row.id: job for job in sorted(jobs, key=lambda job: job.row.submitted)}
+        for job_id in list(self._to_queue):
+            yield from self._queue_with_dependencies(job_id)
+
+    def _queue_with_dependencies(self, job_id: str) -> Iterator[str | RverifyError]:
+        """Queue a job, unless that has been tried. A dependency that was rerun before is newer, but goes first."""
+        job = self._to_queue.pop(job_id, None)
+        if job is None:
+            return
+        try:
+            earlier_jobs = self._dependencies_of(job)
+            for earlier in earlier_jobs:
+                yield from self._queue_with_dependencies(self._latest(earlier).row.id)
+            new_id = self._queue(job, earlier_jobs)
+        except (InputError, RefusedError) as error:
+            yield InputError(f"job {job_id} is not queued again: {error}")
+            return
+        if new_id:
+            self._new_ids[job_id] = new_id
+            yield new_id
+
+    def _dependencies_of(self, job: Job) -> list[Job]:
+        """Return the jobs that had to succeed before this one, except those that Flux has purged."""
+        if job.main.record and job.main.record.settings:
+            job_ids = list(job.row.after)
+        else:
+            system = self._catalog.flux_jobs.original_jobspec(job.main.id)["attributes"]["system"]
+            job_ids = [each["value"] for each in system.get("dependencies", ()) if each["scheme"] == "afterok"]
+        flux_jobs = self._catalog.flux_jobs
+        known = [job_id for job_id in job_ids if flux_jobs.get_if_known(flux_jobs.parse_id(job_id))]
+        return [self._own_jobs.get(job_id) or self._catalog.find(job_id) for job_id in known]
+
+    def _ids_to_wait_for(self, earlier_jobs: Sequence[Job]) -> list[str]:
+        """Return what a new job must depend on, in place of these jobs."""
+        job_ids = []
+        for earlier in earlier_jobs:
+            latest = self._latest(earlier)
+            if latest.row.id in self._new_ids:
+                job_ids.append(self._new_ids[latest.row.id])
+            elif "done" in (earlier.row.state, latest.row.state):
+                continue
+            elif latest.has_ended:
+                state = latest.row.state
+                raise InputError(f"it runs after job {latest.row.id}, whose state is {state}. Queue that again first")
+            else:
+                job_ids.append(id_to_depend_on(latest))
+        return job_ids
+
+    def _queue(self, job: Job, earlier_jobs: Sequence[Job]) -> str | None:
+        """Queue one job, and return its new id, or None if there is nothing to do."""
+        if not job.has_ended:
+            raise InputError(f"it is still {job.row.state}")
+        after = self._ids_to_wait_for(earlier_jobs)
+        jobspec = self._catalog.flux_jobs.original_jobspec(job.main.id)
+        record = job.main.record
+        if record is None or record.settings is None:
+            return self._queue_copy(job, jobspec, after)
+
+        # A line becomes a job of its own, under the name that it had.
+        settings = record.settings._replace(name=job.row.name, batch=record.settings.batch._replace(after=after))
+        template = Template.of(jobspec, record)._replace(settings=settings)
+        submitter = Submitter(self._connection, template, detached=True)
+        submitter.require_feasible()
+        if record.is_list:
+            return self._queue_list(job, submitter, record.argv)
+        return OneJob(submitter, record.argv, rerun_of=job.row.id).id
+
+    def _queue_list(self, job: Job, submitter: Submitter, argv: Sequence[str]) -> str | None:
+        lines = self._lines_left(job)
+        if not lines:
+            self._warn(f"job {job.row.id}: no line of it is left to run")
+            return None
+        run = ListRun(submitter, argv, lines, rerun_of=job.row.id)
+        with catch_signals() as signals:
+            run.run(signals, on_progress=lambda _: None)
+        if run.refusal:
+            self._warn(f"job {run.id}: the rest of the list cannot run: {run.refusal}")
+        if run.was_signalled:
+            raise KeyboardInterrupt
+        return run.id
+
+    def _lines_left(self, job: Job) -> list[ListLine]:
+        """Return the lines of a list that have not succeeded, and are not being run again by themselves."""
+        lines = list(job.unsent)
+        for line in job.lines:
+            latest = self._latest(line)
+            if latest.has_ended and "done" not in (line.row.state, latest.row.state):
+                assert line.main.record is not None
+                lines += records.lines_of(line.main.record)
+        return sorted(lines)
+
+    def _queue_copy(self, job: Job, jobspec: Jobspec, after: Sequence[str]) -> str:
+        """Submit the jobspec of a job that came from elsewhere than `rverify run`, with these dependencies."""
+        attributes = jobspec["attributes"]
+        attributes["system"]["dependencies"] = dependencies("afterok", after)
+        record = Record(records.COPY, rerun_of=job.row.id)
+        attributes["user"] = {**attributes.get("user", {}), records.ATTRIBUTE: to_json(record)}
+        new_id = submit_or_cancel(self._connection, jobspec, job.main.entry["urgency"])
+        return format_id(self._catalog.flux_jobs.get(new_id).id)
