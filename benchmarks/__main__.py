@@ -9,6 +9,7 @@ import sys
 from benchmarks import (
     allocator,
     drivers,
+    flux_lists,
     flux_load,
     flux_speed,
     job_shapes,
@@ -45,6 +46,7 @@ SUITES = {
     "each-parallel": one_box.run_against_parallel,
     "records": records.run,
     "flux": flux_speed.run,
+    "flux-lists": flux_lists.run,
     "flux-reports": flux_load.run_reports,
     "flux-memory": flux_load.run_memory,
     "locality": locality.run,

@@ -11,6 +11,7 @@ from rverify.base.errors import RverifyError
 from rverify.base.text import printable, quoted
 from rverify.cli.options.common import Parsed, json_option
 from rverify.cli.options.state_dir import state_dir_option
+from rverify.cli.options.uri import uri_option
 from rverify.cli.render.jobs import end_verb, jobs_json, jobs_table
 from rverify.job_queue import JobQueue
 from rverify.local.job_queue import LocalJobQueue
@@ -29,10 +30,16 @@ _EXIT_NOT_KNOWN = 125
     help=f"List only jobs in these states: {', '.join(STATES)}.",
 )
 @click.option("--name", metavar="PATTERN", help="List only jobs whose name matches, such as 'train-*'.")
+@uri_option
 @state_dir_option
 @json_option
 def jobs_command(
-    show_all: bool, state_lists: tuple[tuple[str, ...], ...], name: str | None, state_dir: str | None, as_json: bool
+    show_all: bool,
+    state_lists: tuple[tuple[str, ...], ...],
+    name: str | None,
+    uri: str | None,
+    state_dir: str | None,
+    as_json: bool,
 ) -> None:
     """List the jobs of `run` that wait or run.
 
@@ -44,14 +51,15 @@ def jobs_command(
       rverify jobs --state failed,timed-out --json
     """
     states = [state for states in state_lists for state in states] or (STATES if show_all else ACTIVE_STATES)
-    jobs = _open_queue(state_dir).jobs(JobFilter(states, name))
+    jobs = _open_queue(uri, state_dir).jobs(JobFilter(states, name))
     print(jobs_json(jobs) if as_json else jobs_table(jobs, time.time()))
 
 
 @click.command("wait")
 @click.argument("jobs", nargs=-1, required=True, metavar="JOB...")
+@uri_option
 @state_dir_option
-def wait_command(jobs: tuple[str, ...], state_dir: str | None) -> None:
+def wait_command(jobs: tuple[str, ...], uri: str | None, state_dir: str | None) -> None:
     """Wait for jobs of `run`, and exit as the first that failed did.
 
     A job that was cancelled, preempted or ended at its time limit counts as failed. Exits 125 if a job's exit status is
@@ -62,7 +70,7 @@ def wait_command(jobs: tuple[str, ...], state_dir: str | None) -> None:
       rverify wait "$(rverify run --detach -- ./train)"
     """
     statuses = []
-    for job in _open_queue(state_dir).wait(jobs):
+    for job in _open_queue(uri, state_dir).wait(jobs):
         if job.exit_status is None:
             _tell(f"job {job.id} {end_verb(job.state)}, and its exit status is not known")
         elif job.state not in ("done", "failed") or (job.exit_status and len(jobs) > 1):
@@ -76,15 +84,16 @@ def wait_command(jobs: tuple[str, ...], state_dir: str | None) -> None:
 @click.command("logs")
 @click.argument("job")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new output until the job ends.")
+@uri_option
 @state_dir_option
-def logs_command(job: str, follow: bool, state_dir: str | None) -> None:
+def logs_command(job: str, follow: bool, uri: str | None, state_dir: str | None) -> None:
     """Print the output and the errors of a detached job.
 
     \b
     Example:
       rverify logs --follow 12
     """
-    for chunk in _open_queue(state_dir).read_log(job, follow):
+    for chunk in _open_queue(uri, state_dir).read_log(job, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
@@ -93,8 +102,11 @@ def logs_command(job: str, follow: bool, state_dir: str | None) -> None:
 @click.argument("jobs", nargs=-1, metavar="[JOB]...")
 @click.option("--all", "cancel_all", is_flag=True, help="End all your jobs that wait or run.")
 @click.option("--name", metavar="PATTERN", help="End your jobs whose name matches, such as 'train-*'.")
+@uri_option
 @state_dir_option
-def cancel_command(jobs: tuple[str, ...], cancel_all: bool, name: str | None, state_dir: str | None) -> None:
+def cancel_command(
+    jobs: tuple[str, ...], cancel_all: bool, name: str | None, uri: str | None, state_dir: str | None
+) -> None:
     """End jobs of `run`, and wait until their GPUs are free.
 
     All of a job's processes get SIGTERM, and SIGKILL 10 seconds later, or after the job's --grace. Exits 1 if no job
@@ -110,7 +122,7 @@ def cancel_command(jobs: tuple[str, ...], cancel_all: bool, name: str | None, st
         raise click.UsageError("give the ids of jobs, --name PATTERN or --all")
     if jobs and is_by_filter:
         raise click.UsageError("--all and --name take no ids of jobs. If that is a pattern, put it in quotes")
-    queue = _open_queue(state_dir)
+    queue = _open_queue(uri, state_dir)
     if jobs:
         for job_id in queue.cancel(jobs):
             _tell(f"job {job_id} has already ended")
@@ -122,8 +134,9 @@ def cancel_command(jobs: tuple[str, ...], cancel_all: bool, name: str | None, st
 @click.command("rerun")
 @click.argument("jobs", nargs=-1, metavar="[JOB]...")
 @click.option("--interrupted", is_flag=True, help="Queue all your jobs that a crash or a reboot has interrupted.")
+@uri_option
 @state_dir_option
-def rerun_command(jobs: tuple[str, ...], interrupted: bool, state_dir: str | None) -> None:
+def rerun_command(jobs: tuple[str, ...], interrupted: bool, uri: str | None, state_dir: str | None) -> None:
     """Queue jobs of `run` again, and print their new ids.
 
     Each runs detached, with its own options, directory and environment. Of a list, only the lines that did not succeed
@@ -136,7 +149,7 @@ def rerun_command(jobs: tuple[str, ...], interrupted: bool, state_dir: str | Non
     """
     if bool(jobs) == interrupted:
         raise click.UsageError("give either the ids of jobs or --interrupted")
-    queue = _open_queue(state_dir)
+    queue = _open_queue(uri, state_dir)
     status = 0
     for result in queue.rerun(jobs) if jobs else queue.rerun_interrupted():
         if isinstance(result, RverifyError):
@@ -147,7 +160,11 @@ def rerun_command(jobs: tuple[str, ...], interrupted: bool, state_dir: str | Non
     raise click.exceptions.Exit(status)
 
 
-def _open_queue(state_dir: str | None) -> JobQueue:
+def _open_queue(uri: str | None, state_dir: str | None) -> JobQueue:
+    if uri:
+        from rverify.plugins.fluxcore.queue.commands import FluxJobQueue  # one box has no use for this
+
+        return FluxJobQueue(uri, _tell)
     return LocalJobQueue(state_dir, _tell)
 
 

@@ -18,6 +18,7 @@ from rverify.cli.options.common import IDS, MEMORY, PATH, Parsed
 from rverify.cli.options.policy import policy_options
 from rverify.cli.options.rerun import RerunnableCommand, rerun_options
 from rverify.cli.options.state_dir import state_dir_option
+from rverify.cli.options.uri import uri_option
 from rverify.cli.render.stderr import write_stderr
 from rverify.local.run import command_line_of, run_one
 from rverify.local.store.directory import StateDirectory
@@ -42,7 +43,7 @@ _HELP_SECTIONS = {
     "Its place in the queue": "--priority --type --duration --preemptible-after --after --no-wait",
     "When it ends": "--time-limit --grace --retries --requeue",
     "How it is run": "--name --detach --each",
-    "Other options": "--state-dir --topology --help",
+    "Other options": "--uri --state-dir --topology --help",
 }
 
 
@@ -102,17 +103,20 @@ class _CommandWithSections(RerunnableCommand):
 @click.option("--name", help="The job's name in `status`. Default: the command.")
 @click.option("--detach", is_flag=True, help="Queue the job, print its id and return. See `wait`, `logs` and `cancel`.")
 @click.option("--each", type=PATH, metavar="FILE", help="Run each line as a job, with /bin/sh. Exit 1 if any fails.")
+@uri_option
 @state_dir_option
 @click.option(
     "--topology", type=PATH, metavar="XML", help="The machine's hwloc XML. Default: the stored one, else this machine."
 )
 @rerun_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def run_command(command: tuple[str, ...], name: str | None, detach: bool, each: str | None, **shared: Any) -> None:
+def run_command(
+    command: tuple[str, ...], name: str | None, detach: bool, each: str | None, uri: str | None, **shared: Any
+) -> None:
     """Run a command on this node's GPUs, within their limits.
 
     The command waits in a queue until there is room. `run` passes signals on to it, and exits as it does. There is no
-    daemon.
+    daemon. With --uri, the command is a job of that Flux instance, on any of its nodes.
 
     --max-sessions and --policy hold for every job in the queue, for as long as this one runs or waits. All other
     options hold for this job alone. Once `rverify init` has set a policy, no option can raise its limits, and each
@@ -132,7 +136,11 @@ def run_command(command: tuple[str, ...], name: str | None, detach: bool, each: 
     if each is not None and options.no_wait:
         raise click.UsageError("the lines of --each wait for one another, so it takes no --no-wait")
     _exit_cleanly_on_signals()
-    if each is None:
+    if uri:
+        from rverify.cli.commands.run_on_flux import run_on_flux  # a run on one box has no use for this
+
+        ended = run_on_flux(uri, options, command, each, name, detach=detach, warn=_warn, on_wait=_tell_terminal)
+    elif each is None:
         find_command(command[0])  # a misspelt name fails now, and not after the wait
         client = open_client(options, dict(os.environ), _warn)
         ended = run_one(client, command_line_of(command, name), detach=detach, on_wait=_tell_terminal)
