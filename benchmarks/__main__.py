@@ -23,6 +23,7 @@ from benchmarks import (
     queueing,
     records,
     scaling,
+    slurm_tasks,
     startup,
     usage,
     users,
@@ -50,6 +51,7 @@ SUITES = {
     "flux-reports": flux_load.run_reports,
     "flux-memory": flux_load.run_memory,
     "locality": locality.run,
+    "slurm-tasks": slurm_tasks.run,
     "nesting": nesting.run,
     "live-nesting": nesting.run_live,
 }

@@ -48,7 +48,8 @@ _DEFAULTS = HookSettings()
     type=click.IntRange(1),
     default=_DEFAULTS.timeout,
     metavar="SECONDS",
-    help=f"Give up on checking a node after this long, and drain nothing. Default: {_DEFAULTS.timeout}.",
+    help="Give up on checking a node after this long, and drain nothing. A driver gets a third of it, and two thirds "
+    f"after a time-out. Default: {_DEFAULTS.timeout}.",
 )
 @click.option(
     "--state-dir",
