@@ -4,6 +4,10 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
+from rverify.base.errors import InputError
+from rverify.base.text import quoted
+from rverify.base.units import parse_duration
+
 DEFAULT_GRACE = 10
 EXIT_CANCELLED = 128 + signal.SIGTERM
 EXIT_TIMED_OUT = 124  # as from timeout(1)
@@ -31,6 +35,24 @@ class BatchOptions(NamedTuple):
         if state == "preempted":
             return self.requeue
         return state in ("failed", "timed-out") and retries_used < self.retries
+
+
+def parse_job_ids(value: object) -> tuple[str, ...]:
+    """Read one job id, a list of them, or several with commas or spaces between them."""
+    if isinstance(value, (list, tuple)):
+        return tuple(job_id for item in value for job_id in parse_job_ids(item))
+    job_ids = str(value).replace(",", " ").split()
+    if not job_ids:  # as from "$(rverify run --detach ...)" when that has failed
+        raise InputError(f"expected a job id such as 12, not {quoted(value)}")
+    return tuple(job_ids)
+
+
+def parse_time_limit(value: object) -> float:
+    """Read a time limit in seconds. Slurm and Flux take 0 for no limit, so 0 is refused and not obeyed."""
+    seconds = parse_duration(value)
+    if not seconds:
+        raise InputError("a time limit must be above 0. For no limit, leave the option out")
+    return seconds
 
 
 def exit_status_of(state: str, command_status: int) -> int:

@@ -25,7 +25,7 @@ from rverify.local.supervise.spawn import Exit
 
 _ROOM_FOR_A_LINE_NUMBER = 10
 _SECONDS_BEFORE_DETACHING = 1
-_DESCRIPTORS_PER_JOB = 7  # its log, its pipes and its socket, which needs up to one more for each GPU
+_DESCRIPTORS_PER_JOB = 9  # its log, pipes, folders and socket, which needs up to one more for each GPU
 _SPARE_DESCRIPTORS = 100
 _MAX_DESCRIPTORS = 32768
 _EXIT_BAD_INPUT = 2

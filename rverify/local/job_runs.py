@@ -140,7 +140,8 @@ class JobRuns:
         return f"{what}. It is queued for retry {own.retries_used} of {self._batch.retries}"
 
     def _outcome_of(self, own: OwnJob, state: str, command_status: int) -> Outcome:
-        return Outcome(state, exit_status_of(state, command_status), own.job.start, time.time())
+        now = self._jobs.follow_clock()  # this can move the job's start
+        return Outcome(state, exit_status_of(state, command_status), own.job.start, now)
 
     def _record_outcome(self, own: OwnJob, state: str, ended: Exit) -> None:
         outcome = self._outcome_of(own, state, ended.status)

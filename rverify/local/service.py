@@ -20,7 +20,7 @@ from rverify.local.ledger import admin
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.view import LedgerView
 from rverify.local.listing.rows import current_row, last_ended
-from rverify.local.liveness.job_ids import JOB_ID
+from rverify.local.liveness.job_ids import JOB_ID, job_number
 from rverify.local.machine.holdings import Holding
 from rverify.local.store import history
 from rverify.local.store.directory import StateDirectory, has_ledger
@@ -31,7 +31,7 @@ from rverify.local.system.processes import user_of
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Need
 from rverify.placement.report.history import History, PastJob, Window
-from rverify.placement.report.job_rows import JobRow
+from rverify.placement.report.job_rows import ACTIVE_STATES, JobRow
 from rverify.placement.report.records import FinishedJob
 from rverify.placement.report.status import DriverNotes, JobNote, Reporter
 from rverify.topology.drivers import processes
@@ -65,14 +65,16 @@ class LocalService:
             reply: Json = to_json(_as_finished(current_row(directory, record)))
             return reply
         finished = []
+        lists = []
         if question in ("status", "overview"):
             finished = [_as_finished(row) for row in last_ended(directory, _FINISHED_JOBS_SHOWN)]
+            lists = [_as_finished(row) for row in _active_lists(directory, view)]
         jobs = view.jobs
         job_notes = _notes_on_own_jobs(directory, view)
         for job, note in _jobs_of_other_directories(directory, view, job_id):
             jobs.append(job)
             job_notes[job.id] = note
-        notes = DriverNotes({}, ledger.policy_error, job_notes, finished, warnings)
+        notes = DriverNotes({}, ledger.policy_error, job_notes, finished, warnings, lists=lists)
         return answer(Reporter(view.snapshot_with(jobs), view.now, notes=notes), question, arguments)
 
     def command(self, name: str, arguments: Json) -> Json:
@@ -195,6 +197,16 @@ def _main_pid(directory: StateDirectory, record: JobRecord) -> int | None:
     """Return the pid of a job's command, or while there is none, that of its `run`."""
     candidates = (*directory.pipes.read_processes(record.id), record.supervisor)
     return next((process.pid for process in candidates if process and process.is_alive), None)
+
+
+def _active_lists(directory: StateDirectory, view: LedgerView) -> Iterator[JobRow]:
+    """Yield the lists of commands that wait or run. Each has a pipe, as a job has, but is not in the queue."""
+    for job_id in sorted(directory.pipes.job_ids(), key=job_number):
+        record = None if view.job(job_id) else directory.job_files.read(job_id, directory.pipes.user_of(job_id))
+        if record and record.kind == "list" and not record.outcome:
+            row = current_row(directory, record)
+            if row.state in ACTIVE_STATES:
+                yield row
 
 
 def _as_finished(row: JobRow) -> FinishedJob:

@@ -22,6 +22,7 @@ from rverify.cli.options.uri import uri_option
 from rverify.cli.render.stderr import write_stderr
 from rverify.local.run import command_line_of, run_one
 from rverify.local.store.directory import StateDirectory
+from rverify.local.store.locations import STATE_DIR_VARIABLE
 from rverify.local.supervise.spawn import Exit, find_command
 from rverify.placement.model.gpu_requests import parse_fraction, parse_models
 from rverify.placement.model.job import DEFAULT_PRIORITY
@@ -162,7 +163,8 @@ def _run_each(options: RunOptions, path: str, name: str | None, detach: bool) ->
         commands = CommandList(list_name(path, name), path, _lines_to_rerun(options.state_dir, options.rerun_of.job_id))
     else:
         commands = read_list(path, name, detach=detach)
-    report = ListReport(["--state-dir", os.fspath(options.state_dir)] if options.state_dir else [])
+    is_named_by_option = options.state_dir and options.state_dir != os.environ.get(STATE_DIR_VARIABLE)
+    report = ListReport(["--state-dir", str(options.state_dir)] if is_named_by_option else [])
     if commands.is_empty and detach:
         raise click.UsageError(f"{path} lists no command, so there is no job to detach")
     if commands.is_empty:

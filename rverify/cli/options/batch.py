@@ -8,26 +8,9 @@ from typing import Any
 
 import click
 
-from rverify.base.errors import InputError
-from rverify.base.text import quoted
 from rverify.base.units import parse_duration
 from rverify.cli.options.common import Parsed, options
-from rverify.formats.batch_options import BatchOptions
-
-
-def _parse_job_ids(text: str) -> list[str]:
-    """Read one job id, or several with commas or spaces between them."""
-    job_ids = text.replace(",", " ").split()
-    if not job_ids:  # as from "$(rverify run --detach ...)" when that has failed
-        raise InputError(f"expected a job id such as 12, not {quoted(text)}")
-    return job_ids
-
-
-def _parse_time_limit(text: str) -> float:
-    seconds = parse_duration(text)
-    if not seconds:
-        raise InputError("a time limit must be above 0. For no limit, leave the option out")
-    return seconds
+from rverify.formats.batch_options import BatchOptions, parse_job_ids, parse_time_limit
 
 
 def batch_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -36,7 +19,7 @@ def batch_options(command: Callable[..., None]) -> Callable[..., None]:
     @options(
         click.option(
             "--after",
-            type=Parsed("job", _parse_job_ids),
+            type=Parsed("job", parse_job_ids),
             multiple=True,
             help="Start once this job or list has succeeded, and be cancelled if it does not. May be repeated.",
         ),
@@ -46,7 +29,7 @@ def batch_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--requeue", is_flag=True, help="Queue it again if it is preempted."),
         click.option(
             "--time-limit",
-            type=Parsed("time", _parse_time_limit),
+            type=Parsed("time", parse_time_limit),
             help="End it once it has run this long, such as 2h, and exit 124.",
         ),
         click.option(

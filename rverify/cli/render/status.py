@@ -34,7 +34,7 @@ from rverify.placement.report.records import (
 from rverify.rspec.idset import IdSet
 
 # A job with one of these reasons has no place in the queue, and no operator's command would let it start.
-_REASONS_NOT_FOR_OPERATORS = ("stopped", "narrowed", "policy-unreadable")
+_REASONS_NOT_FOR_OPERATORS = ("stopped", "narrowed", "dependency", "policy-unreadable")
 _BAR_WIDTH = 10
 
 
@@ -70,6 +70,10 @@ def status_text(overview: Overview) -> str:
         waiting_table = _job_table(header, waiting, [_waiting_row(job, status.time) for job in waiting])
         blocks.append(waiting_table + _omitted_note(status.queue.pending - len(waiting), "jobs"))
 
+    if status.lists:
+        header = ["LIST", "NAME", "USER", "STATE", "DONE", "FAILED", "LEFT"]
+        blocks.append(table(header, map(_list_row, status.lists)))
+
     if status.finished:
         header = ["FINISHED", "NAME", "USER", "STATE", "EXIT", "TIME", "COMMAND"]
         blocks.append(table(header, map(_finished_row, status.finished)))
@@ -80,6 +84,8 @@ def finished_text(job: FinishedJob) -> str:
     """Return the text of `rverify why` for a job of `run` that has left the queue."""
     if job.state == "running":
         outcome = "is a list of commands that is still being run"
+    elif job.state == "pending":
+        outcome = "is a list of commands, none of which has started yet"
     else:
         when = "before it started" if job.start is None else f"after {run_time(job)}"
         if job.gpus:
@@ -89,6 +95,8 @@ def finished_text(job: FinishedJob) -> str:
             status = "and its exit status is not known"
         outcome = f"{end_verb(job.state)} {when}, {status}"
     lines = [f"job {job.id} ({job.name}) {outcome}.", f"command: {job.command}"]
+    if job.lines:
+        lines.append(f"lines: {job.lines.succeeded:,} done, {job.lines.failed:,} failed, {job.lines.remaining:,} left")
     if job.directory:
         lines.append(f"directory: {job.directory}")
     if job.end is not None:
@@ -218,6 +226,11 @@ def _waiting_row(job: JobStatus, now: float) -> tuple[object, ...]:
         starts_in(job, now),
         reason,
     )
+
+
+def _list_row(job: FinishedJob) -> list[str]:
+    counts = [f"{count:,}" for count in job.lines] if job.lines else ["-"] * 3
+    return [job.id, job.name, job.user_name, job.state, *counts]
 
 
 def _finished_row(job: FinishedJob) -> tuple[object, ...]:

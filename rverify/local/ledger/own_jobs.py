@@ -77,7 +77,10 @@ class OwnJob:
         self.restarts += 1
         if outcome.state != "preempted":
             self.retries_used += 1
-        self.job = self.job._replace(start=None, end=None, grants=(), preempted_for=None, victims=())
+        # Its place goes by `sequence`. `submitted` is for how long it has waited, and its run was no wait.
+        self.job = self.job._replace(
+            submitted=outcome.end, start=None, end=None, grants=(), preempted_for=None, victims=()
+        )
         self.registration.publish(socket_text(self.job))
         self.registration.list_processes([])
         self.registration.write_start(None)

@@ -12,6 +12,7 @@ from rverify.placement.model.controls import PolicyData
 from rverify.placement.model.node import Measured, Overuse
 from rverify.placement.model.request import Reason
 from rverify.placement.report.awaited import AwaitedJob
+from rverify.placement.report.job_rows import LineCounts
 
 STATES_WITH_RESOURCES = ("running", "housekeeping")  # of `JobStatus.state`; a job in any other state waits
 
@@ -138,7 +139,7 @@ class FinishedJob(NamedTuple):
 
     id: str
     name: str
-    state: str  # as in `job_rows`; running for a detached list of commands
+    state: str  # as in `job_rows`; pending or running only for a list of commands
     command: str
     user: int
     user_name: str
@@ -148,6 +149,7 @@ class FinishedJob(NamedTuple):
     end: Optional[float] = None  # of an interrupted job, when it was last known to be alive
     gpus: Sequence[int] = ()
     directory: Optional[str] = None
+    lines: Optional[LineCounts] = None  # of a list
 
 
 class Status(NamedTuple):
@@ -164,6 +166,7 @@ class Status(NamedTuple):
     finished: Sequence[FinishedJob] = ()  # the latest first
     warnings: Sequence[str] = ()
     policy_unreadable: bool = False  # no policy has been read at all, so no GPU job starts; `policy_error` says why
+    lists: Sequence[FinishedJob] = ()  # the lists of commands that are being run
 
 
 class Why(NamedTuple):

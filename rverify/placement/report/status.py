@@ -41,6 +41,7 @@ class DriverNotes(NamedTuple):
     finished: Sequence[records.FinishedJob] = ()
     warnings: Sequence[str] = ()
     housekeeping: Mapping[str, float] = {}  # the ended jobs whose nodes Flux still cleans up, with their end times
+    lists: Sequence[records.FinishedJob] = ()
 
 
 class _Holder(NamedTuple):
@@ -107,6 +108,7 @@ class Reporter:
             policy_error=self._notes.policy_error,
             finished=self._notes.finished,
             warnings=self._notes.warnings,
+            lists=self._notes.lists,
         )
 
     def why(self, job_id: str) -> records.Why:
