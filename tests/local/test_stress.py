@@ -1,4 +1,4 @@
-"""200 jobs at once, while their processes are killed and stopped and their state files are deleted."""
+"""Many jobs at once, while their processes are killed and stopped, their files are deleted, or all of them crash."""
 
 import contextlib
 import json
@@ -8,9 +8,11 @@ import shutil
 import signal
 import subprocess
 import time
+from collections import Counter
 
 import pytest
-from support import limits, wait_until
+from crashes import MARK, crash
+from support import limits, wait_until, write
 
 # Takes one of its GPU's locks, of which there are as many as the limit. The kernel frees it however the process dies.
 WITNESS = """
@@ -19,6 +21,20 @@ for slot in $(seq $((CUDA_VISIBLE_DEVICES + 1))); do
     flock -n 9 && echo $RVERIFY_JOB_ID > "ran.$0" && sleep 0.4 && exit $1
 done
 touch "over-the-limit.$0"
+"""
+# One step of a workflow: NAME, the number of the first try that succeeds, and the steps that must have succeeded.
+STEP = """
+name=$1 good_try=$2; shift 2
+exec 8> "running.$name"; flock -n 8 || touch "fault.twice-at-once.$name"
+for earlier; do [ -e "succeeded.$earlier" ] || touch "fault.too-early.$name"; done
+for slot in $(seq $((CUDA_VISIBLE_DEVICES + 1))) none; do
+    exec 9> "lock.$CUDA_VISIBLE_DEVICES.$slot"
+    flock -n 9 && break
+done
+[ $slot != none ] || touch "fault.over-the-limit.$name"
+echo $name >> starts
+sleep 0.3
+[ $(grep -cx $name starts) -ge $good_try ] && touch "succeeded.$name"
 """
 POLICY = limits(1, 2, 3, nodes=[{"gpus": [{"ids": 3, "enabled": False}]}])
 
@@ -105,3 +121,50 @@ def test_no_limit_is_passed_no_session_leaks_and_no_exit_status_is_lost(lab, is_
     lab.do(lab.admin, "init", "--topology", lab.xml, "--gpus", "0,1,2")
     wait_until(lambda: not lab.jobs())
     lab.do(users[0], "run", "--no-wait", "--exclusive", "-g", 3, "--", "true")
+
+
+@pytest.mark.stress
+@pytest.mark.timeout(900)
+def test_crashes_lose_no_job_run_none_twice_unasked_and_keep_dependencies_and_limits(box, monkeypatch):
+    rng = random.Random(1)
+    monkeypatch.chdir(box.folder)
+    monkeypatch.setenv(MARK, str(box.folder))
+    write(box.folder / "step.sh", STEP)
+    starts = write(box.folder / "starts", "")
+    box.init("--gpus", "0,1,2", "--max-sessions", "1,2,3")
+    box.do("pause")
+
+    # A graph of 24 jobs, with a list of 60 lines in its middle. Each step fails up to twice before it succeeds.
+    good_try = {}
+    job_ids = {}
+    steps_of = {}
+    for number in range(25):
+        earlier = rng.sample(sorted(job_ids), min(len(job_ids), rng.randint(0, 2)))
+        name = "list" if number == 8 else f"job{number}"
+        steps_of[name] = [f"list:{line}" for line in range(1, 61)] if name == "list" else [name]
+        good_try.update((step, rng.randint(1, 3)) for step in steps_of[name])
+        awaited = " ".join(step for job in earlier for step in steps_of[job])
+        commands = "".join(f"sh step.sh {step} {good_try[step]} {awaited}\n" for step in steps_of[name])
+        flags = ["--detach", "--name", name, "--retries", 2, *(f"--after={job_ids[job]}" for job in earlier)]
+        work = ("--each", "-") if name == "list" else ("--", "sh", "-c", commands)
+        job_ids[name] = box.run(*flags, *work, stdin=commands).stdout.strip()
+    assert any(job_ids["list"] in job["after"] for job in box.ask("jobs")["jobs"])
+    box.do("resume")
+
+    for count in (15, 70, 125):
+        wait_until(lambda count=count: len(starts.read_text().split()) >= count, 200)
+        crash(box.folder)
+        assert box.do("rerun", "--interrupted", env={}).stdout
+    wait_until(lambda: not box.ask("jobs")["jobs"], 400)
+
+    assert list(box.folder.glob("fault.*")) == []
+    assert {path.name.removeprefix("succeeded.") for path in box.folder.glob("succeeded.*")} == good_try.keys()
+    jobs = box.ask("jobs", "--all")["jobs"]
+    assert Counter(job["name"] for job in jobs if job["state"] == "done" and job["name"] in job_ids) == Counter(
+        job_ids.keys()
+    )
+    # A step may run once more for each time that a crash hit it while it ran, and for no other cause.
+    cut_short = Counter(job["name"] for job in jobs if job["state"] == "interrupted" and job["start"])
+    started = Counter(starts.read_text().split())
+    assert cut_short.keys() & good_try.keys()
+    assert [step for step, tries in good_try.items() if not tries <= started[step] <= tries + cut_short[step]] == []
