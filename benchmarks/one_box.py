@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import resource
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measure import FIXTURES, RVERIFY, Row, at_most, memory, peak_megabytes, print_goals
+from benchmarks.measure import FIXTURES, RVERIFY, Row, at_most, memory, print_goals
 from benchmarks.startup import installed_python
 
 _SHORT = 1000
@@ -21,12 +20,28 @@ _LONG = 10_000
 _ROUNDS = 7
 _SESSIONS = {1: ("--gpus", "0"), 55: ("--max-sessions", "18,15,22")}
 
+# Runs a command and prints its `Cost`. It adopts orphans, so that it also waits for a detached list and counts it.
+_MEASURE = """
+import ctypes, os, resource, subprocess, sys, time
+PR_SET_CHILD_SUBREAPER = 36
+ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+try:
+    while True:
+        assert os.wait()[1] == 0
+except ChildProcessError:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - began, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
+"""
+
 
 class Cost(NamedTuple):
-    """The seconds that a list took. `cpu` includes the jobs' own."""
+    """The seconds that a list took, and the peak size of its largest process. `cpu` includes the jobs' own."""
 
     wall: float
     cpu: float
+    megabytes: float
 
 
 class _Lists:
@@ -36,14 +51,15 @@ class _Lists:
         for lines in (_SHORT, _LONG):
             (folder / str(lines)).write_text("true\n" * lines)
 
-    def arguments(self, lines: int, sessions: int) -> list[str]:
-        """Return the arguments that run a list of that many lines in a new state directory."""
-        place = ("--topology", FIXTURES / "unequal.xml", "--state-dir", tempfile.mkdtemp(dir=self._folder))
-        return list(map(str, ("run", *place, *_SESSIONS[sessions], "--each", self._folder / str(lines))))
+    def each(self, lines: int, sessions: int, *, detach: bool = False) -> Callable[[], list[str]]:
+        """Return a function that gives the `rverify run --each` command for a list, in a new state directory."""
 
-    def each(self, lines: int, sessions: int) -> Callable[[], list[str]]:
-        """Return a function that gives the `rverify run --each` command for a list."""
-        return lambda: [str(self._python), str(RVERIFY), *self.arguments(lines, sessions)]
+        def words() -> list[str]:
+            place = ("--topology", FIXTURES / "unequal.xml", "--state-dir", tempfile.mkdtemp(dir=self._folder))
+            options = (*place, *_SESSIONS[sessions], *(["--detach"] if detach else []))
+            return list(map(str, (self._python, RVERIFY, "run", *options, "--each", self._folder / str(lines))))
+
+        return words
 
     def parallel(self, lines: int, slots: int) -> Callable[[], list[str]]:
         """Return a function that gives GNU parallel's command for the same list."""
@@ -66,31 +82,38 @@ def run_against_parallel() -> None:
 
 
 def _growth(lists: _Lists) -> Iterator[Row]:
-    code = f"sys.argv[1:] = {lists.arguments(_LONG, 55)}; from rverify.cli.main import main; main()"
-    yield memory(f"{_LONG:,} lines", peak_megabytes(code), 100)
-    costs = _in_turns({"long": lists.each(_LONG, 55), "short": lists.each(_SHORT, 55)}, 2)
-    yield at_most(f"CPU time: {_LONG:,} lines against {_SHORT:,}", costs["long"].cpu, costs["short"].cpu, 12)
+    for detach, kind in ((False, "lines"), (True, "detached lines")):
+        work = {"long": lists.each(_LONG, 55, detach=detach), "short": lists.each(_SHORT, 55, detach=detach)}
+        costs = _in_turns(work, 2)
+        yield memory(f"{_LONG:,} {kind}", costs["long"].megabytes, 100)
+        yield at_most(f"CPU time: {_LONG:,} {kind} against {_SHORT:,}", costs["long"].cpu, costs["short"].cpu, 12)
 
 
 def _against_parallel(lists: _Lists) -> Iterator[Row]:
     for sessions in _SESSIONS:
-        costs = _in_turns({"ours": lists.each(_SHORT, sessions), "peer": lists.parallel(_SHORT, sessions)}, _ROUNDS)
-        for what, ours, peer in zip(("Wall", "CPU"), costs["ours"], costs["peer"]):
-            title = f"{what} time of a job, {sessions} at a time, against GNU parallel"
-            yield at_most(title, ours / _SHORT, peer / _SHORT, 1)
+        work = {
+            "job": lists.each(_SHORT, sessions),
+            "detached job": lists.each(_SHORT, sessions, detach=True),
+            "peer": lists.parallel(_SHORT, sessions),
+        }
+        costs = _in_turns(work, _ROUNDS)
+        peer = costs.pop("peer")
+        for kind, ours in costs.items():
+            title = f"time of a {kind}, {sessions} at a time, against GNU parallel"
+            yield at_most(f"Wall {title}", ours.wall / _SHORT, peer.wall / _SHORT, 1)
+            yield at_most(f"CPU {title}", ours.cpu / _SHORT, peer.cpu / _SHORT, 1)
 
 
 def _in_turns(work: Mapping[str, Callable[[], list[str]]], rounds: int) -> dict[str, Cost]:
     costs: dict[str, list[Cost]] = {name: [] for name in work}
-    env = {**os.environ, "PARALLEL_SHELL": "/bin/sh"}  # the shell that `--each` uses
     for _ in range(rounds):
         for name, words in work.items():
-            before = _so_far()
-            subprocess.run(words(), env=env, check=True, stdin=subprocess.DEVNULL, capture_output=True)
-            costs[name].append(Cost(*(after - earlier for after, earlier in zip(_so_far(), before))))
+            costs[name].append(_cost_of(words()))
     return {name: Cost(*map(statistics.median, zip(*found))) for name, found in costs.items()}
 
 
-def _so_far() -> Cost:
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return Cost(time.perf_counter(), children.ru_utime + children.ru_stime)
+def _cost_of(words: list[str]) -> Cost:
+    env = {**os.environ, "PARALLEL_SHELL": "/bin/sh"}  # the shell that `--each` uses
+    command = [sys.executable, "-c", _MEASURE, *words]
+    done = subprocess.run(command, env=env, check=True, stdin=subprocess.DEVNULL, capture_output=True)
+    return Cost(*map(float, done.stdout.split()))
