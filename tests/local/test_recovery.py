@@ -1,6 +1,5 @@
 """After a crash, a shutdown or a loss of power, `rerun` queues each job again as it was, and only once."""
 
-import contextlib
 import json
 import os
 import random
@@ -9,16 +8,14 @@ import signal
 import stat
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
+from crashes import MARK, crash
 from support import RVERIFY, limits, wait_until, write, xml
 
 import rverify
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.saved_run import RerunOf
-
-MARK = "RVERIFY_TEST_CRASH"
 
 
 @pytest.fixture
@@ -28,32 +25,6 @@ def machine(box, monkeypatch):
     monkeypatch.chdir(box.folder)
     monkeypatch.setenv(MARK, str(box.folder))
     return box
-
-
-def marked(folder):
-    pids = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
-        with contextlib.suppress(OSError):
-            if f"{MARK}={folder}".encode() in path.read_bytes().split(b"\0"):
-                pids.append(int(path.parent.name))
-    return pids
-
-
-def send(pids, number):
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
-
-
-def crash(folder, number=signal.SIGKILL):
-    """Signal at one moment all the processes that the test has started, and wait until they are gone."""
-    stopped = set()
-    while new := set(marked(folder)) - stopped:
-        send(new, signal.SIGSTOP)
-        stopped |= new
-    send(stopped, number)
-    send(stopped, signal.SIGCONT)
-    wait_until(lambda: not marked(folder))
 
 
 def states(box):

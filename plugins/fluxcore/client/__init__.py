@@ -3,7 +3,7 @@
 It runs in two different interpreters, and a module must keep to its own:
 
     in the `rverify` command, without Flux's bindings    service.py, job_chain.py, diagnosis.py
-    in Flux's Python, without rverify's dependencies     bridge.py, history.py, submission.py
+    in Flux's Python, without rverify's dependencies     bridge.py, endings.py, history.py, submission.py
 
 Start reading at service.py, which starts bridge.py as a helper process and sends it calls.
 """

@@ -92,6 +92,12 @@ class BridgeMethods:
 
         return to_json(read_history(self._handle, Window(*window), with_requests))
 
+    def with_endings(self, events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return the scheduler's events, with the state and the exit status of each job that has ended."""
+        from rverify.plugins.fluxcore.client.endings import with_endings  # slow to import, and no other call needs it
+
+        return with_endings(self._handle, events)
+
     def move(self, arguments: Mapping[str, Any]) -> Any:
         """Replace a running job by a pinned copy, and return the scheduler's reply to the pin.
 

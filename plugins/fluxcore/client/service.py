@@ -92,7 +92,7 @@ class FluxService:
         cursor: dict[str, Any] = {}
         while True:
             reply = self._rpc("events", cursor)
-            yield from reply["events"]
+            yield from self._bridge.call("with_endings", reply["events"])
             if not (follow or reply["more"]):
                 return
             cursor = {"epoch": reply["epoch"], "after": reply["after"], "wait": follow}

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 
 from rverify.base.text import printable
 from rverify.base.units import format_duration
@@ -42,7 +43,7 @@ def jobs_table(jobs: Sequence[JobRow], now: float) -> str:
     columns["EXIT"] = [job.exit_status for job in jobs]
     if any(job.hosts for job in jobs):
         columns["HOSTS"] = [job.hosts for job in jobs]
-    columns["GPUS"] = [IdSet(job.gpus) for job in jobs]
+    columns["GPUS"] = [_gpus_text(tuple(job.gpus)) for job in jobs]
     columns["TIME"] = [_run_time(job, now) for job in jobs]
     columns["DIRECTORY"] = [_with_tilde(job.directory, home) for job in jobs]
     columns["COMMAND"] = [_command_text(job) for job in jobs]
@@ -52,6 +53,11 @@ def jobs_table(jobs: Sequence[JobRow], now: float) -> str:
     if sys.stdout.isatty() and len(jobs) > 1 and len(directories) == 1 and jobs[0].directory:
         footer = "\n" + printable(f"All in {columns.pop('DIRECTORY')[0]}")
     return table(list(columns), zip(*columns.values())) + footer
+
+
+@lru_cache(maxsize=256)  # thousands of jobs have the same few sets
+def _gpus_text(gpus: tuple[int, ...]) -> str:
+    return str(IdSet(gpus))
 
 
 def _run_time(job: JobRow, now: float) -> str | None:

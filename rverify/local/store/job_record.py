@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import json
 import os
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rverify.base.limits import MAX_DEVICE_ID
 from rverify.base.text import shortened
-from rverify.formats.batch_options import EXIT_CANCELLED as EXIT_CANCELLED
 from rverify.formats.batch_options import exit_status_of
 from rverify.local.liveness.job_ids import JOB_ID
 from rverify.local.store.checks import checked
@@ -103,10 +103,10 @@ def encode_last_line(record: JobRecord) -> bytes:
 
 def decode_record(data: bytes, job_id: str, uid: int) -> JobRecord:
     """Return a record of any version so far. Its id and its user come from its path, since those cannot be forged."""
-    first_line, _, last_line = data.partition(b"\n")
+    first_line, _, last_line = data.decode().partition("\n")
     head = json.loads(first_line)
     try:
-        last = json.loads(last_line.strip() or b"{}")
+        last = json.loads(last_line.strip() or "{}")
     except ValueError:
         last = {}  # it is being written
     start = None if last.get("start") is None else _in_range(last["start"])
@@ -127,7 +127,7 @@ def decode_record(data: bytes, job_id: str, uid: int) -> JobRecord:
         parent=_checked_id(head["parent"]) if head.get("parent") else None,
         grace=None if head.get("grace") is None else _in_range(head["grace"]),
         start=start,
-        gpus=tuple(IdSet.parse(last["gpus"], MAX_DEVICE_ID)) if last.get("gpus") else (),
+        gpus=_parse_gpus(last.get("gpus", "")),
     )
 
 
@@ -135,6 +135,11 @@ def _read_outcome(last: dict[str, Any], start: float | None) -> Outcome:
     state = str(last["state"])
     status = exit_status_of(state, int(_in_range(last["exit_status"])))  # an older release stored the command's own
     return Outcome(state, status, start, _in_range(last["end"]))
+
+
+@lru_cache(maxsize=256)  # thousands of jobs have the same few sets
+def _parse_gpus(text: str) -> tuple[int, ...]:
+    return tuple(IdSet.parse(text, MAX_DEVICE_ID))
 
 
 def _checked_id(job_id: str) -> str:
