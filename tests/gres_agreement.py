@@ -105,7 +105,7 @@ def slurm_problems(cluster):
     yield from (found[0] for found in DROPPED.finditer(cluster.log()))
     shown = re.sub(r"\(.*?\)|:no_consume", "", cluster.out("sinfo", "-ho%G"))
     for entry in cluster.case.intended:
-        name, *type_, count = entry.replace(":no_consume", "").split(":")
+        name, *type_, count = re.sub("(?i):no_consume", "", entry).split(":")
         is_shared = name in ("shard", "mps")
         asked = ":".join([name, *type_, "1" if is_shared else count])  # a job's shares are on one GPU
         if cluster.run("sbatch", "--test-only", f"--gres={asked}", "--wrap=true", check=False).returncode:
@@ -122,9 +122,9 @@ def _registered_files(cluster):
 
 
 def _split_mig_instances(cluster):
-    for file in _registered_files(cluster):
-        if re.fullmatch(r"[^,]*nvidia-cap[0-9]+", file):
-            yield f"{file} alone is taken for a GPU"
+    for count, files in re.findall(r"Gres Name=gpu .*?Count=([0-9]+) .*?File=(\S+)", cluster.log()):
+        if "nvidia-cap" in files and int(count) == len(files.split(",")):
+            yield f"each file of {files} is taken for a GPU"
 
 
 def _changed_shares(cluster):

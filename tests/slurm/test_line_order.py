@@ -231,3 +231,17 @@ def test_a_change_reminds_of_the_submission_plugin(tmp_path):
     rverify_slurm("install", tmp_path / "slurm.conf", "--job-submit")
     assert "--job-submit" in site.gres_conf("--max-sessions=2")
     assert "--job-submit" not in site.gres_conf("--max-sessions=2")
+
+
+@pytest.mark.parametrize(("release", "expected"), [("22.05", ["include-not-copied"]), ("23.02", [])])
+def test_an_old_configless_slurm_cannot_include_our_file_on_a_login_node(tmp_path, release, expected):
+    site = Site(tmp_path, xml("unequal"), BOUND, "SlurmctldParameters=enable_configless", release=release)
+    site.gres_conf()
+    assert list(site.findings()) == expected
+
+
+@pytest.mark.parametrize(("release", "count", "status"), [("22.05", 2, 0), ("22.05", 1, 1), ("23.11", 2, 1)])
+def test_whole_cards_under_multiple_files_work_only_by_accident(tmp_path, release, count, status):
+    settings = ("GresTypes=gpu,shard", f"NodeName=n1 Gres=gpu:{count}")
+    site = Site(tmp_path, None, BOUND, *settings, gres="Name=gpu MultipleFiles=/dev/nvidia[0-1]", release=release)
+    assert "shards-split-gpu" in site.findings(status=status)

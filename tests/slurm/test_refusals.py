@@ -58,6 +58,7 @@ def codes(found):
         ("gpu:2", f"{TWO} Cores=0-7 Links=-1,0,0", "links-invalid", "3 entries for 2 GPUs"),
         ("gpu:2", "Name=gpu File=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap1", "gres-line-invalid", "MultipleFiles="),
         ("gpu:2,mps:8", f"{TWO};{MPS};{MPS}", "gres-lines-conflict", "gres.conf:3: /dev/nvidia0 has its mps count"),
+        ("gpu:2,mps:a100:8", TWO, "gres-type-mismatch", "which the GPUs lack"),
         ("gpu:2,mps:400", f"{TWO};Name=mps Count=200", "gres-count-mismatch", "slurmd does not start"),
         ("gpu:2,mps:5", f"{TWO};Name=mps Count=5 File=/dev/nvidia[0-1]", "gres-count-mismatch", "does not divide"),
     ],

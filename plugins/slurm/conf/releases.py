@@ -35,6 +35,7 @@ ASSUMED = Release(24, 11)  # the one to check against when none is given
 ALL_FLAGS_MUST_MATCH = Release(23, 2)  # the lines of a GRES must agree in all Flags=, not only in those for masks
 ANY_FILE_ONLY_ONCE = Release(23, 2)  # slurmd refuses a repeated File= for any GRES, not only for gpu and nic
 CONFIGLESS_CLI_FILTER = Release(23, 2)  # a configless client without slurmd uses the controller's cli_filter.lua
+CONFIGLESS_CLIENTS_INCLUDE = Release(23, 2)  # a command that fetches slurm.conf can follow an Include in it
 EFFICIENCY_CORES_LEFT_OUT = Release(23, 2)  # slurmd counts only the performance cores of a hybrid CPU
 GPU_ACCOUNTING = Release(23, 2)  # sacct has gres/gpuutil and gres/gpumem, under AutoDetect
 MIG_AFTER_WHOLE_CARDS = Release(23, 2)  # AutoDetect lists MIG instances last

@@ -54,7 +54,7 @@ def lint(
         host_faults += ((rank, fault) for fault in faults_by_node_type[node_type])
 
     cluster_faults = [*file_faults(conf, release), *parameter_faults(conf, release, installed), *override_faults(conf)]
-    cluster_faults += configless_faults(conf)
+    cluster_faults += configless_faults(conf, release or installed)
     if not conf.nodes:
         cluster_faults.append(Fault("no-nodes", WARNING, IdSet(), f"{conf.path} has no NodeName lines to check."))
     findings = [*cluster_findings(cluster_faults, len(conf.nodes)), *host_findings(host_faults, list(conf.nodes))]

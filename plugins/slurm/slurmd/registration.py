@@ -14,13 +14,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rverify.base.limits import MAX_GPUS
+from rverify.plugins.slurm.conf import releases
 from rverify.plugins.slurm.conf.gres_lines import SHARED_GRES, GresRecord
 from rverify.plugins.slurm.conf.node_lines import GresEntry, NodeLine
 from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf
 from rverify.plugins.slurm.slurmd import autodetect, conflicts
 from rverify.plugins.slurm.slurmd.devices import Device, devices_of
-from rverify.topology.faults import Fault
+from rverify.topology.faults import WARNING, Fault
 from rverify.topology.model import Topology
 
 
@@ -54,6 +55,7 @@ class Registration:
 
         # Merge them with Gres=.
         self.node = conf.nodes.get(host) or _dynamic_node(conf, self.records)
+        self._split_multiple_files(conf, release)
         names = ["gpu"]
         names += (entry.name for entry in self.node.gres)
         names += (record.name for record in self.records)
@@ -90,6 +92,23 @@ class Registration:
         declared = f"{name}:{self.node.total(name)}"
         return f"{self.node.line.place} has {declared}, and gres.conf has {self.gres[name].listed_count}"
 
+    def _split_multiple_files(self, conf: SlurmConf, release: Release | None) -> None:
+        """Read whole cards under MultipleFiles= as File=, where an older Slurm does so and Gres= counts each card.
+
+        Before 23.11, the plugins for shards and MPS make a GPU of each file. Such a node works, by accident.
+        """
+        has_shared_gres = any(name in conf.gres_types for name in SHARED_GRES)
+        if not has_shared_gres or releases.or_assumed(release) >= releases.SHARDS_ON_MULTIPLE_FILES:
+            return
+        mistaken = [record for record in self.gpu_records if _has_several_cards(record)]
+        file_count = sum(len(record.files) for record in self.gpu_records)
+        if file_count != self.node.total("gpu"):
+            return
+        for record in mistaken:
+            self.records[self.records.index(record)] = record._replace(is_one_device=False, amount=len(record.files))
+            text = f"only Slurm before {releases.SHARDS_ON_MULTIPLE_FILES} takes each of these files for a GPU."
+            self.faults.append(record.line.fault("shards-split-gpu", f"{text} Use File=.", WARNING))
+
     def _merge(self, name: str) -> NodeGres:
         """Fill each entry of Gres= from the lines of its type. Each line is used once, and any excess is dropped."""
         listed = [record for record in self.records if record.name == name]
@@ -115,6 +134,12 @@ class Registration:
             if record.files or self.autodetect:
                 gpus += devices_of(record._replace(amount=min(record.amount, MAX_GPUS)))
         return gpus[:MAX_GPUS]
+
+
+def _has_several_cards(record: GresRecord) -> bool:
+    """Return whether a line has MultipleFiles=, and each of the files is that of a whole card."""
+    cards = devices_of(record._replace(is_one_device=False))
+    return record.is_one_device and len(cards) > 1 and all(card.card_minor is not None for card in cards)
 
 
 def _has_type_of(record: GresRecord, entry: GresEntry) -> bool:

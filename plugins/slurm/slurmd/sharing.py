@@ -137,9 +137,13 @@ def _type_faults(registration: Registration, name: str, release: Release | None)
     node = registration.node
     gpus = registration.gpus
     declared = {entry.type: entry.amount for entry in node.entries_by_type(name)}
-    if None in declared or not has_per_gpu_counts(registration):
+    if None in declared:
         return
     fix = f"Declare {name} without a type"
+    if not has_per_gpu_counts(registration):
+        text = f"Gres= gives {name} a type, which the GPUs lack, so Slurm drops it and no job can ask for it."
+        yield node.line.fault("gres-type-mismatch", f"{text} {fix}.")
+        return
     shares = shares_per_gpu(registration, name)
     for type_, amount in declared.items():
         found = sum(count for gpu, count in zip(gpus, shares) if gpu.type == type_)

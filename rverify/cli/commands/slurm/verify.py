@@ -26,6 +26,7 @@ from rverify.topology.model import Topology
 from rverify.verify.check import Topologies
 
 _LINT_SCOPE = "lint judges only what concerns GRES and the hooks; Slurm may refuse other settings"
+_SETTINGS_BY_RELEASE = {"selecttypeparameters", "taskplugin", "slurmctldparameters"}
 _topology_option = click.option(
     "--topology", type=PATH, metavar="XML|DIR", help="Also compare with the hardware in these dumps."
 )
@@ -54,7 +55,7 @@ def lint_command(
     hardware = topologies_or_live(topology) if topology else None
     policy = _given_policy(flags, conf, hardware)
     # Finding the installed release starts a program, so do it only where a check depends on it.
-    needs_installed = not slurm_version and (policy or conf.settings.keys() & {"selecttypeparameters", "taskplugin"})
+    needs_installed = not slurm_version and (policy or conf.settings.keys() & _SETTINGS_BY_RELEASE)
     installed = installed_release(os.environ) if needs_installed else None
     report = lint_with_hooks(conf, hardware, policy, slurm_version, installed)
     if not as_json:
