@@ -19,7 +19,6 @@ from rverify.placement.schedule.backfill.room import room_beside
 from rverify.placement.schedule.queue.order import QueueKey
 from rverify.rspec.idset import IdSet
 
-
 _DomainAndReservation = tuple[BackfillDomain, Reservation]
 
 
