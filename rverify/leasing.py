@@ -19,7 +19,7 @@ from rverify.base.files import FilePath
 from rverify.base.text import quoted, suggestion
 from rverify.base.units import parse_duration, parse_memory
 from rverify.binding.nics import parse_max_hca
-from rverify.formats.batch_options import BatchOptions
+from rverify.formats.batch_options import BatchOptions, parse_job_ids, parse_time_limit
 from rverify.formats.policy_flags import PolicyFlags, parse_limits
 from rverify.local.lease import Lease as Lease
 from rverify.local.lease import hold_gpus
@@ -99,8 +99,8 @@ def lease(
         pin=_parse("pin", parse_ids, pin),
         no_wait=bool(no_wait),
         batch=BatchOptions(
-            after=_parse("after", _parse_job_ids, after) or (),
-            time_limit=_parse("time_limit", _parse_time_limit, time_limit),
+            after=_parse("after", parse_job_ids, after) or (),
+            time_limit=_parse("time_limit", parse_time_limit, time_limit),
             grace=_parse("grace", parse_duration, grace),
         ),
     )
@@ -127,17 +127,6 @@ def _parse_integer(value: object) -> int:
     if not isinstance(value, int) or isinstance(value, bool):
         raise InputError(f"expected a whole number, not {quoted(value)}")
     return value
-
-
-def _parse_job_ids(value: object) -> tuple[str, ...]:
-    return tuple(map(str, value)) if isinstance(value, (list, tuple)) else (str(value),)
-
-
-def _parse_time_limit(value: object) -> float:
-    seconds = parse_duration(value)
-    if not seconds:
-        raise InputError("expected a time above 0")
-    return seconds
 
 
 def _parse_session_limits(value: object) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from container_support import PIDS, Side, containers
-from support import wait_until, xml
+from support import RVERIFY, wait_until, xml
 
 from rverify.local.liveness.folder_locks import FolderLocks, jobs_with_locks
 from rverify.local.system.processes import Process
@@ -75,6 +75,17 @@ def test_a_job_out_of_sight_keeps_its_gpu_for_just_as_long_as_it_lives(box, cont
     jobs_side.container.kill()
     wait_until(other_side.has_room)
     assert box.ask("why", job)["state"] != "running"
+
+
+@pytest.mark.stress
+def test_another_directorys_job_gets_no_pid_that_is_not_its_own(box, container, monkeypatch):
+    monkeypatch.setenv("HWLOC_XMLFILE", str(xml("two-cpu")))
+    theirs = container(*PIDS)
+    ours = container(*PIDS, setup="for n in $(seq 40); do sleep 300 & done")
+    theirs.run(RVERIFY, "run", "--state-dir", box.folder / "theirs", "--detach", "--", "sleep", 300)
+    Side(box, ours).do("init")
+    (job,) = json.loads(Side(box, ours).do("status", "--json").stdout)["jobs"]
+    assert job.get("pid") is None
 
 
 class Members:

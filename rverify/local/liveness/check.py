@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from rverify.local.liveness.folder_locks import jobs_with_locks
 from rverify.local.liveness.job_ids import job_id_of
-from rverify.local.liveness.other_networks import sockets_in_other_networks
 from rverify.local.liveness.pipes import JobPipes
 from rverify.local.liveness.sockets import SocketEntry, list_sockets
 from rverify.local.system.marks import mark_of, marked_processes
@@ -96,6 +95,8 @@ class Liveness:
 
     @cached_property
     def _sockets_elsewhere(self) -> list[SocketEntry]:
+        from rverify.local.liveness.other_networks import sockets_in_other_networks  # seldom needed
+
         return list(sockets_in_other_networks(self._directory.key))
 
     @cached_property

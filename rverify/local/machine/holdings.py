@@ -43,7 +43,7 @@ class Holding(NamedTuple):
     job_type: str | None
     location: Location | None = None
     mark: int = 0
-    pid: int = 0  # of its `run`, or of the process that has the lease
+    pid: int = 0  # of its `run`, or of the process that has the lease; 0 if that is in another PID namespace
 
     @property
     def parent(self) -> int | None:

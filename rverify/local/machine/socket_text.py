@@ -21,12 +21,14 @@ from rverify.base.limits import MAX_DEVICE_ID
 from rverify.local.liveness.sockets import SocketEntry
 from rverify.local.machine.holdings import GpuPart, Holding, Location, card_of
 from rverify.local.store.checks import NoneType, checked, checked_count
+from rverify.local.system.pid_namespace import own_namespace
 from rverify.placement.allocate.node.node_types import NodeType
 from rverify.placement.model.identity import Card
 from rverify.placement.model.job import Job
 from rverify.rspec.idset import IdSet
 
 _MAX_SESSIONS = 1 << 40
+_PID_LIMIT = 1 << 22  # no pid of Linux reaches this
 _GARBLED = (ValueError, LookupError, TypeError, RecursionError)
 
 
@@ -43,7 +45,7 @@ def socket_text_on_machine(job: Job, node_type: NodeType, location: Location, ma
         card = card_of(gpu.gpu)
         cards.append([card.pci, card.partition, card.uuid, gpu.limit])
     waited = max(int((job.start or 0) - int(job.submitted)), 0)
-    return _encode([*_own_fields(job), *location, mark, os.getpid(), waited, cards])
+    return _encode([*_own_fields(job), *location, mark, _own_pid_field(), waited, cards])
 
 
 def read_submit_time(entry: SocketEntry) -> float | None:
@@ -83,6 +85,17 @@ def _own_fields(job: Job) -> list[object]:
         need = grant.need
         fields += [grant.gpus, sessions, gpu_memory, str(grant.cores), need.memory, need.resources, need.type]
     return fields
+
+
+def _own_pid_field() -> int:
+    """Return this process's pid, with the number of its PID namespace in the bits above it."""
+    return (own_namespace() or 0) * _PID_LIMIT + os.getpid()
+
+
+def _read_pid_field(field: object) -> int:
+    """Return the pid that `_own_pid_field` wrote, or 0 if it would mean another process in this namespace."""
+    namespace, pid = divmod(checked_count(field), _PID_LIMIT)
+    return pid if namespace in (0, own_namespace()) else 0
 
 
 def _encode(fields: list[object]) -> str:
@@ -125,5 +138,5 @@ def _with_machine_fields(holding: Holding, fields: list[Any]) -> Holding:
         gpus=tuple(gpus),
         location=Location(checked(machine, str), checked(allocation, str, NoneType), checked(parent, int, NoneType)),
         mark=checked_count(mark),
-        pid=checked_count(pid),
+        pid=_read_pid_field(pid),
     )
