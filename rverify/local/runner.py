@@ -15,6 +15,7 @@ from math import inf
 from typing import TYPE_CHECKING, NoReturn
 
 from rverify.formats.batch_options import EXIT_CANCELLED
+from rverify.local.client.enclosing_job import is_sent_to_end_enclosing_job
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.job_runs import JobRuns, Stop
 from rverify.local.ledger.own_jobs import OwnJob
@@ -242,8 +243,10 @@ class Runner:
 
     def _state_imposed_by(self, received: signal.struct_siginfo) -> str | None:
         """Return the state in which a signal ends all jobs, or None if it is just passed on."""
-        if received.si_signo == signal.SIGTERM and received.si_pid in self._client.submission.enclosing_supervisors:
-            return "cancelled"  # a job around this one is being ended
+        submission = self._client.submission
+        origin = self._client.ledger.directory.origin
+        if received.si_signo == signal.SIGTERM and is_sent_to_end_enclosing_job(received.si_pid, submission, origin):
+            return "cancelled"
         if is_shutdown(received, detached=self._is_detached):
             return "interrupted"
         if self._list and received.si_signo in _SIGNALS_THAT_END_A_RUN:

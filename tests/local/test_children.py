@@ -86,6 +86,22 @@ def test_children_are_cancelled_with_their_parent_and_not_retried(box):
 
 
 @slow
+@pytest.mark.parametrize("is_supervised", [True, False])
+def test_a_detached_child_is_cancelled_with_a_parent_that_has_returned_or_was_killed(box, is_supervised):
+    script = f"{RVERIFY} run --detach sh -c '{box.until('child')}'; {box.until('go')}"
+    parent = box.hold("-g", 0, command=("sh", "-c", script))
+    box.await_up("child")
+    box.await_up("go")
+    if is_supervised:
+        box.open("go")
+    else:
+        parent.kill()
+    parent.wait(30)
+    box.do("cancel", 1)
+    assert states(box)["sh"] == "cancelled"
+
+
+@slow
 def test_a_child_that_needs_what_its_parent_holds_uses_that_or_is_denied(box):
     box.init(write(box.folder / "policy.json", limits(1, nodes=[{"resources": {"seat": 3}}])))
     parent = ("-g", 0, "--needs", "seat=2", RVERIFY, "run", "--needs")
@@ -112,3 +128,32 @@ def test_a_child_is_not_bound_to_its_parents_cores(box):
     parent, unbound, bound = (set(IdSet.parse(text)) for text in said)
     assert unbound == os.sched_getaffinity(0)
     assert bound.isdisjoint(parent)
+
+
+@slow
+def test_a_child_is_denied_if_its_parent_takes_the_only_place_of_their_type(box):
+    box.init(write(box.folder / "policy.json", {"job_types": {"solo": {"max_per_node": 1}}}))
+    said = box.run("-g", 0, "--type", "solo", RVERIFY, "run", "--type", "solo", "true", status=1).stderr
+    assert "denied  deadlock" in said
+
+
+@slow
+def test_a_child_that_waits_for_an_operator_or_has_a_closed_type_is_no_deadlock(box):
+    box.init(write(box.folder / "policy.json", {**ONE_SEAT, "job_types": {"mine": {"users": [os.geteuid()]}}}))
+    script = f"{box.until('go')}; {RVERIFY} run --name child --type mine true"
+    parent = box.detach("-g", 0, "--needs", "seat=1", script=script)
+    box.do("set", "--scheduling", "manual")
+    box.open("go")
+    wait_until(lambda: box.job("child"))
+    box.do("set", "--scheduling", "automatic")
+    box.do("wait", parent)
+
+
+@slow
+def test_parents_that_hold_everything_between_them_all_finish(box):
+    box.init(write(box.folder / "policy.json", {"nodes": [{"resources": {"seat": 2}}]}))
+    script = f"{box.until('go')}; {RVERIFY} run --needs seat=1 true"
+    parents = [box.detach("-g", 0, "--needs", "seat=1", script=script) for _ in range(2)]
+    box.open("go")
+    wait_until(lambda: not box.ask("jobs")["jobs"])
+    box.do("wait", *parents)

@@ -158,3 +158,20 @@ def test_a_list_can_go_on_after_its_state_directory_was_deleted(box):
     box.open("go")
     box.do("wait", job, status=1)
     assert counts_of(box, job) == (2, 1, 0)
+
+
+@slow
+def test_another_member_can_follow_a_list_and_run_after_it_but_not_read_its_lines(lab):
+    lab.init({})
+    lines = write(lab.work / "list", "true\nuntil [ -e go ]; do sleep 0.1; done\n")
+    lines.chmod(0o644)
+    job = lab.do(lab.user1, "run", "--detach", "--each", lines).stdout.strip()
+    try:
+        after = lab.spawn(lab.user2, "run", "--after", job, "test", "-e", "go")
+        wait_until(lambda: "lines: 1 done, 0 failed, 1 left" in lab.do(lab.user2, "why", job).stdout)
+        wait_until(lambda: "test" in lab.jobs())
+        stored = lab.state / f"users/{lab.user1}/jobs/{job}"
+        assert lab.shell(lab.user2, f"test -r {stored}.progress; test -e {stored}.lines; ! test -r {stored}.lines") == 0
+    finally:
+        (lab.work / "go").touch()
+    assert after.wait(30) == 0

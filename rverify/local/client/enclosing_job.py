@@ -5,6 +5,7 @@ A job without GPUs has none to share out. A `run` that wants some joins the queu
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.text import named_ids
-from rverify.local.client.lookup import enclosing_state_dir
+from rverify.local.client.lookup import directory_of_job, enclosing_state_dir
 from rverify.local.ledger.admin import view_live_jobs
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.parents import holds_host_resources
+from rverify.local.ledger.submission import Submission
 from rverify.local.ledger.view import LedgerView
+from rverify.local.store.cancel_requests import is_cancel_requested
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.rules import PolicySource, Rules
 from rverify.local.store.stored_node import StoredNode
@@ -75,6 +78,22 @@ def find_enclosing_job(env: Mapping[str, str], named_state_dir: Path | None, wan
         else:
             innermost = EnclosingJob(ledger, view.node, rules=None, description=None, parent=job)
     return innermost._replace(supervisors=tuple(supervisors), job_ids=tuple(job_ids)) if innermost else None
+
+
+def is_sent_to_end_enclosing_job(sender: int, submission: Submission, origin: Path) -> bool:
+    """Return whether the pid that has sent SIGTERM is ending one of the jobs that a submission was made within."""
+    if sender in submission.enclosing_supervisors:
+        return True
+    # A fork of a job's `run` takes over once its command has exited. And `cancel` itself signals a job that has none.
+    for job_id in submission.enclosing_ids:
+        with contextlib.suppress(InputError, OSError):
+            directory = directory_of_job(StateDirectory(origin), job_id)
+            record = directory.job_files.read(job_id, os.geteuid())
+            if record and record.supervisor and record.supervisor.pid == sender:
+                return True
+            if record and is_cancel_requested(directory.layout, record):
+                return True
+    return False
 
 
 def jobs_around(env: Mapping[str, str]) -> Iterator[RunningJob]:

@@ -1,7 +1,7 @@
 """Keep a job without GPUs and the jobs that it has started, its *children*, from waiting for each other for ever.
 
-A *parent*, such as a workflow engine, may hold cores, memory or counted resources, and is taken to keep them until its
-children have run. That can block the queue in two ways:
+A *parent*, such as a workflow engine, may hold cores, memory, counted resources or a place under its job type's limit.
+It is taken to keep them until its children have run. That can block the queue in two ways:
 
 - A child needs what its parent holds, or what other parents hold whose children are blocked too. `would_deadlock` finds
   that when the child is submitted.
@@ -12,14 +12,13 @@ children have run. That can block the queue in two ways:
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import cache
 
 from rverify.local.store.stored_jobs import Dispatch
-from rverify.placement.model.controls import Controls
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Need, Reason, Request
 from rverify.placement.schedule.commands import Schedule, Submit
 from rverify.placement.schedule.engine import Engine
+from rverify.placement.schedule.snapshot import Snapshot
 
 
 def holds_host_resources(need: Need) -> bool:
@@ -32,8 +31,9 @@ def blocked_by_parents(engine: Engine, dispatches: Mapping[str, Dispatch], now: 
     parents = [engine.running[job_id] for job_id in _waiting_children(engine, dispatches)]
     if not parents:
         return []
-    fits = cache(lambda request: _fits_beside(engine, request, parents, now))
-    return [job for job in engine.waiting.values() if not fits(job.request)]
+    alike = {(job.request, job.user): job for job in engine.waiting.values()}  # one trial serves for all of these
+    fits = {key: _fits_beside(engine, job, parents, now) for key, job in alike.items()}
+    return [job for job in engine.waiting.values() if not fits[job.request, job.user]]
 
 
 def would_deadlock(engine: Engine, dispatches: Mapping[str, Dispatch], child: Job, now: float) -> bool:
@@ -42,13 +42,13 @@ def would_deadlock(engine: Engine, dispatches: Mapping[str, Dispatch], child: Jo
     blocked = _waiting_children(engine, dispatches)
     while own_parent in blocked:
         parents = [engine.running[job_id] for job_id in blocked]
-        if _fits_beside(engine, child.request, parents, now):
+        if _fits_beside(engine, child, parents, now):
             return False
         # Another parent can end if all of its children can run, which may then make room for this one.
         can_end = [
             job_id
-            for job_id, requests in blocked.items()
-            if all(_fits_beside(engine, request, parents, now) for request in requests)
+            for job_id, children in blocked.items()
+            if all(_fits_beside(engine, other, parents, now) for other in children)
         ]
         if not can_end:
             return True
@@ -78,23 +78,23 @@ def deadlock_reason(child: Job, parent: Job) -> Reason:
     return Reason("deadlock", f"wants {child.request.describe()}; that will never be free beside {holder}. {advice}.")
 
 
-def _waiting_children(engine: Engine, dispatches: Mapping[str, Dispatch]) -> dict[str, set[Request]]:
-    """Return the requests of the children that wait, by the id of each running parent that holds anything."""
-    requests: dict[str, set[Request]] = {}
+def _waiting_children(engine: Engine, dispatches: Mapping[str, Dispatch]) -> dict[str, list[Job]]:
+    """Return the children that wait, by the id of each running parent that holds anything."""
+    children: dict[str, list[Job]] = {}
     for job_id, dispatch in dispatches.items():
         if dispatch.parent is None or job_id not in engine.waiting:
             continue
         parent = engine.running.get(dispatch.parent)
-        if parent and holds_host_resources(parent.request.need):
-            requests.setdefault(parent.id, set()).add(engine.waiting[job_id].request)
-    return requests
+        if parent and (holds_host_resources(parent.request.need) or parent.request.need.type):
+            children.setdefault(parent.id, []).append(engine.waiting[job_id])
+    return children
 
 
-def _fits_beside(engine: Engine, request: Request, parents: Iterable[Job], now: float) -> bool:
-    """Return whether a request could start if only these jobs ran, and no GPU were out of service."""
-    controls = Controls(settings=engine.controls.settings)
+def _fits_beside(engine: Engine, job: Job, parents: Iterable[Job], now: float) -> bool:
+    """Return whether a waiting job could start if only these jobs ran, and neither a fault nor an operator kept it."""
+    policy = engine.policy.overlaid({"queue": {"scheduling": "automatic"}})
     kept = [parent._replace(preemptible_after=None) for parent in parents]
-    trial = Engine(engine.snapshot()._replace(jobs=kept, controls=controls, conditions={}, claims=()))
-    trial.apply(Submit(Job("trial", request)), now)
+    trial = Engine(Snapshot(engine.snapshot().nodes, policy, jobs=kept))
+    trial.apply(Submit(job), now)
     trial.apply(Schedule(), now)
-    return "trial" in trial.running
+    return job.id in trial.running

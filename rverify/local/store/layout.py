@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         """Return the layout that is on disk. A setgid, group-writable queue/ or users/ marks a group's directory."""
         for name in ("queue", "users"):
             with contextlib.suppress(OSError):
-                info = (path / name).lstat()
+                info = os.lstat(f"{path}/{name}")  # each transaction asks, and joining a Path is slow
                 if info.st_mode & _GROUP_FOLDER_BITS == _GROUP_FOLDER_BITS:
                     return cls(path, owner, info.st_gid)
         return cls(path, owner)
