@@ -167,3 +167,16 @@ def test_accounting_for_gpus_needs_slurmdbd(tmp_path, storage, expected):
 @pytest.mark.parametrize(("cores", "expected"), [("0-7", "needs-cons-tres"), ("0-15", "")])
 def test_whole_nodes_need_gpus_next_to_every_core(tmp_path, cores, expected):
     assert codes(findings(tmp_path, "gpu:2", f"{TWO} Cores={cores}", types="gpu\nSelectType=select/linear")) == expected
+
+
+@pytest.mark.parametrize(
+    ("gres", "types", "expected"),
+    [
+        ("gpu:1:a", "a", "gres-entry-invalid?"),
+        ("gpu:2:a", "aa", "gres-entry-invalid"),
+        ("gpu:1:a,gpu:b:1", "ab", "gres-entry-invalid"),
+    ],
+)
+def test_a_count_before_the_type_works_only_for_a_single_gpu(tmp_path, gres, types, expected):
+    lines = ";".join(f"Name=gpu Type={type_} File=/dev/nvidia{minor}" for minor, type_ in enumerate(types))
+    assert codes(findings(tmp_path, gres, lines)).removeprefix("gpu-skipped? ") == expected

@@ -14,6 +14,7 @@ from rverify.plugins.slurm.conf.lines import Line
 
 _MAX_COUNT = 65535  # of sockets, cores or CPUs
 _SOCKET_SUFFIX = re.compile(r"\([^()]*\)")  # as in gpu:4(S:0-1), which scontrol prints
+_ONE_BEFORE_THE_TYPE = re.compile(r"gpu:1:([^:0-9][^:]*)")
 
 
 class GresEntry(NamedTuple):
@@ -42,6 +43,12 @@ class NodeLine(NamedTuple):
     cpus: int
     gres: tuple[GresEntry, ...]
     invalid_gres: tuple[str, ...] = ()  # entries of Gres= that are not NAME[:TYPE][:COUNT]
+
+    @property
+    def gpu_with_count_first(self) -> str | None:
+        """Return the entry of Gres= for the node's only GPU, if that is written like gpu:1:a100."""
+        match = _only_gpu_with_count_first(self.line.values.get("gres", ""))
+        return match[0] if match else None
 
     @property
     def cores(self) -> int:
@@ -86,6 +93,8 @@ def read_nodes(lines: Sequence[Line]) -> Iterator[tuple[str, NodeLine]]:
 
 def parse_gres_entries(text: str) -> tuple[tuple[GresEntry, ...], tuple[str, ...]]:
     """Return the valid entries of a Gres= value, and the text of those that Slurm would drop or misread."""
+    if swapped := _only_gpu_with_count_first(text):
+        text = text.replace(swapped[0], f"gpu:{swapped[1]}:1")
     valid = []
     invalid = []
     for written in _SOCKET_SUFFIX.sub("", text).split(","):
@@ -94,6 +103,15 @@ def parse_gres_entries(text: str) -> tuple[tuple[GresEntry, ...], tuple[str, ...
         elif written:
             invalid.append(written)
     return tuple(valid), tuple(dict.fromkeys(invalid))
+
+
+def _only_gpu_with_count_first(text: str) -> re.Match[str] | None:
+    """Match an entry like gpu:1:a100, if a Gres= value has no other GPU.
+
+    Slurm reads that as one GPU with the two types `1` and `a100`, which works. Beside other GPUs, the node is invalid.
+    """
+    gpu_entries = [entry for entry in text.split(",") if entry.partition(":")[0] == "gpu"]
+    return _ONE_BEFORE_THE_TYPE.fullmatch(gpu_entries[0]) if len(gpu_entries) == 1 else None
 
 
 def _parse_entry(text: str) -> GresEntry | None:

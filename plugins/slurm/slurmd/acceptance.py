@@ -20,9 +20,7 @@ def acceptance_faults(config: NodeConfig) -> Iterator[Fault]:
     """Yield every fault that keeps a node from coming up with the GRES that its files describe."""
     registration = config.registration
     yield from registration.faults
-    for entry in config.node.invalid_gres:
-        fix = "Write NAME:TYPE:COUNT, with the count last"
-        yield config.node.line.fault("gres-entry-invalid", f"Slurm drops or misreads {quoted(entry)} in Gres=. {fix}.")
+    yield from _malformed_entries(config.node)
     yield from _lines_without_name(config)
     for name in registration.gres:
         yield from _faults_of_one_gres(config, name)
@@ -94,6 +92,15 @@ def _faults_of_one_gres(config: NodeConfig, name: str) -> Iterator[Fault]:
         yield from sharing_faults(config.registration, name, config.release)
     elif gres.listed or gres.merged:
         yield from _count_faults(config, name)
+
+
+def _malformed_entries(node: NodeLine) -> Iterator[Fault]:
+    fix = "Write NAME:TYPE:COUNT, with the count last."
+    for entry in node.invalid_gres:
+        yield node.line.fault("gres-entry-invalid", f"Slurm drops or misreads {quoted(entry)} in Gres=. {fix}")
+    if swapped := node.gpu_with_count_first:
+        text = f"Slurm takes the count in {quoted(swapped)} for a type, which works only for a node's only GPU. {fix}"
+        yield node.line.fault("gres-entry-invalid", text, WARNING)
 
 
 def _not_in_gres_types(config: NodeConfig, name: str) -> Iterator[Fault]:
