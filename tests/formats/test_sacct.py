@@ -256,13 +256,13 @@ def test_any_delimiter(name, delimiter):
 def test_values_that_hold_the_delimiter_unquoted(delimiter):
     head = "JobName|AllocTRES|ReqTRES|JobID|NodeList|State|Flags|User|Timelimit|Elapsed"
     tres = "cpu=4,mem=8G,node=3,billing=4,gres/gpu=3,gres/gpu:t4=3|cpu=3,node=3"  # in the order of old releases
-    text = f"{head}\nlr 1,b:2|{tres}|7_1|n[1,3],big2|CANCELLED by 0|SchedMain,StartReceived|ann|1-00:00:00|00:10:00\n"
+    text = f"{head}\nlr 1,b:2|{tres}|7_1|n[1,3],big2|CANCELLED by 0|SchedMain,StartReceived|user1|1-00:00:00|00:10:00\n"
     assert parse_sacct(text.replace("|", delimiter), "-") == parse_sacct(text, "-")
 
 
 def test_a_comma_is_taken_for_the_job_names_before_it_is_taken_for_a_lists():
-    text = "JobID,JobName,User,Partition,NodeList,Elapsed,AllocTRES\n1,a,b,ann,gpu,n1,60,cpu=1\n"
-    assert [(job.user, job.partition) for job in parse_sacct(text, "-").jobs] == [("ann", "gpu")]
+    text = "JobID,JobName,User,Partition,NodeList,Elapsed,AllocTRES\n1,a,b,user1,gpu,n1,60,cpu=1\n"
+    assert [(job.user, job.partition) for job in parse_sacct(text, "-").jobs] == [("user1", "gpu")]
     text = "JobID,Partition,State,Elapsed,AllocTRES\n1,gpu,cpu,PENDING,0,\n"
     assert parse_sacct(text, "-").never_started == 1
 

@@ -15,7 +15,7 @@ HOUR = 3600
 HEAD = "JobID|User|Account|Start|Elapsed|NTasks|AllocTRES|TRESUsageInTot"
 
 
-def job(job_id, gpus, user="ann", account="physics", start=0, gres="gpu"):
+def job(job_id, gpus, user="user1", account="physics", start=0, gres="gpu"):
     """The row of a job that runs for four hours."""
     return f"{job_id}|{user}|{account}|{T0 + start * HOUR}|{4 * HOUR}||cpu=8,gres/{gres}={gpus},node=1|"
 
@@ -106,11 +106,11 @@ CLUSTER = [
     step("1.batch", 4, 400, "40G"),
     job(2, 1),
     step("2.batch", 1, 0),
-    job(3, 2, "bob", "biology"),
+    job(3, 2, "user2", "biology"),
     step("3.batch", 2, 20, "2G"),
-    job(4, 8, "eve", "biology"),
+    job(4, 8, "user3", "biology"),
     step("4.batch", 8),
-    job(5, 0, "eve", ""),
+    job(5, 0, "user3", ""),
 ]
 
 
@@ -118,7 +118,7 @@ CLUSTER = [
     ("flags", "expected"),
     [
         ("--by account", [("biology", 10, 7.2), ("physics", 80, 4), (None, None, None)]),
-        ("--by user --sort idle", [("bob", 10, 7.2), ("ann", 80, 4), ("eve", None, None)]),
+        ("--by user --sort idle", [("user2", 10, 7.2), ("user1", 80, 4), ("user3", None, None)]),
         ("--by job --sort idle", [("3", 10, 7.2), ("2", 0, 4), ("1", 100, 0), ("4", None, None)]),
         (f"--by gpu --since {T0 + 2 * HOUR}", [(None, 60, 5.6)]),
     ],
@@ -133,7 +133,7 @@ def test_the_table_names_each_jobs_owner_and_says_what_the_figures_are():
     done = usage(CLUSTER, "--by", "job")
     head, *rows = (line.split() for line in done.stdout.splitlines())
     shown = [[dict(zip(head, row))[name] for name in ("JOB", "USER", "BUSY", "IDLE", "MEASURED")] for row in rows]
-    assert (shown[0], shown[2]) == (["4", "eve", "-", "-", "0%"], ["3", "bob", "10%", "7.2h", "100%"])
+    assert (shown[0], shown[2]) == (["4", "user3", "-", "-", "0%"], ["3", "user2", "10%", "7.2h", "100%"])
     assert ("peak" in done.stderr, "not measured: 1 job" in done.stderr) == (True, True)
 
 
@@ -175,7 +175,7 @@ def test_a_share_is_judged_by_its_part_of_the_gpu():
         (without("Account", CLUSTER), "no column Account"),
         ({"rows": [job(1, 1)]}, "Leave out sacct's -X"),
         ({"rows": [job(1, 0)]}, "AccountingStorageTRES"),
-        ({"rows": [job(1, 1), f"2|ann|physics|{T0}|60|||"]}, "no resources: job 2"),
+        ({"rows": [job(1, 1), f"2|user1|physics|{T0}|60|||"]}, "no resources: job 2"),
     ],
 )
 def test_what_the_file_lacks_is_said(saved, said):

@@ -21,7 +21,7 @@ def files(tmp_path):
 def cards(files):
     """A record in which GPU 0 has just failed under a job."""
     cards = FailedCards(files)
-    cards.note_faults(FIRST, lambda since: {0: ["7 (ann)"], 1: ["8 (bob)"]})
+    cards.note_faults(FIRST, lambda since: {0: ["7 (user1)"], 1: ["8 (user2)"]})
     return cards
 
 
@@ -46,16 +46,16 @@ def test_a_slow_hook_does_not_resume_on_what_it_saw_before_the_fault(cards):
 def test_the_controller_is_asked_for_a_cards_jobs_until_it_answers_and_then_no_more(cards):
     both = IdSet([0, 1])
     cards.note_faults(both, lambda since: None)
-    cards.note_faults(both, lambda since: {1: ["9_2 (bob)"]})
+    cards.note_faults(both, lambda since: {1: ["9_2 (user2)"]})
     cards.note_faults(both, lambda since: pytest.fail("asked again"))
-    assert cards.describe() == "GPUs 0-1 were held by jobs 7 (ann), 9_2 (bob)."
+    assert cards.describe() == "GPUs 0-1 were held by jobs 7 (user1), 9_2 (user2)."
 
 
 def test_the_jobs_of_a_much_shared_card_are_counted_beyond_the_first(files):
     cards = FailedCards(files)
-    cards.note_faults(FIRST, lambda since: {0: [f"{job} (ann)" for job in range(100)]})
-    assert cards.describe().count("(ann)") == 100
-    assert cards.describe(limit=2) == "GPU 0 was held by jobs 0 (ann), 1 (ann) and 98 more."
+    cards.note_faults(FIRST, lambda since: {0: [f"{job} (user1)" for job in range(100)]})
+    assert cards.describe().count("(user1)") == 100
+    assert cards.describe(limit=2) == "GPU 0 was held by jobs 0 (user1), 1 (user1) and 98 more."
 
 
 @pytest.mark.parametrize("text", ["", "null", '{"version": 1}', '{"version": 1, "holders": {"x": 1}}'])

@@ -181,7 +181,8 @@ def test_no_job_is_refused_by_a_table_that_is_out_of_date(tmp_path, name, old, n
     write(site / name, (site / name).read_text().replace(old, new))
     shards, vram = outcomes(site, [job("shard:20"), job("vram:20G")], INTERPRETERS[-1])
     if still_refuses:
-        assert "could never run" in shards and "could never run" in vram
+        assert "could never run" in shards
+        assert "could never run" in vram
     else:
         assert (shards, vram.partition(",")[0]) == ("gres/shard:20", "gres/shard:20")
 

@@ -6,7 +6,8 @@ within a day of a resume keeps the node drained, until an admin resumes it.
 A reboot empties the hooks' directory, and is also the usual repair. So the drain's reason ends with what must outlast
 it, and `FailedCards.catch_up` reads that back:
 
-    GPU 2 was held by job 12 (ann). A card failed again within 24 hours of a resume, so only an admin resumes the node.
+    GPU 2 was held by job 12 (user1). A card failed again within 24 hours of a resume, so only an admin resumes
+    the node.
 """
 
 from __future__ import annotations

@@ -19,10 +19,11 @@ _REQUEUE_FLAGS = re.compile(r"^\s+Requeue=(?P<allowed>[01]) Restarts=\S+ BatchFl
 def gpu_holders(
     controller: Controller, config: NodeConfig, files: NodeFiles, starting_job: str, since: float | None
 ) -> dict[int, list[str]] | None:
-    """Return, by GPU id, the jobs that hold it or a share of it, as in `12 (ann)`. None if the controller does not say.
+    """Return, by GPU id, the jobs that hold it or a share of it, as in `12 (user1)`.
 
     A fault often ends its job before a hook runs, so jobs that have ended after the time `since` count too, for as
     long as the controller keeps them (MinJobAge). `starting_job` is the one whose Prolog this is, and does not count.
+    Return None if the controller does not say.
     """
     try:
         jobs, _unreadable = read_listing(controller.scontrol("--all", "show", "job", "-d"))

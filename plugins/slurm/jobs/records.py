@@ -4,7 +4,7 @@ A job's record is a run of KEY=VALUE words. With -d it also has a line of detail
 job holds the same CPUs and GRES:
 
     JobId=12 JobName=train
-       UserId=ann(1000) ... JobState=RUNNING ... NodeList=gpu[1-2] ... CoreSpec=*
+       UserId=user1(1000) ... JobState=RUNNING ... NodeList=gpu[1-2] ... CoreSpec=*
        JOB_GRES=gpu:4
          Nodes=gpu[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:t4:2(IDX:0-1)
 """
