@@ -1,5 +1,6 @@
 """A step of the clock changes neither the order of the queue nor the age of a job."""
 
+import json
 import os
 import time
 from functools import partial
@@ -102,3 +103,12 @@ def test_commands_under_a_clock_that_steps_while_they_run(box, tmp_path):
     do("wait", urgent)
     ended = box.ask("why", job)
     assert 0 <= ended["end"] - ended["start"] < 600
+
+
+@pytest.mark.parametrize("boot_time", [float("nan"), 1e300, "noon", None])
+def test_a_stored_boot_time_that_is_no_time_is_damage(box, boot_time):
+    box.init()
+    ledger = json.loads((box.state / "ledger.json").read_text())
+    ledger["clock"]["boot_time"] = boot_time
+    write(box.state / "ledger.json", json.dumps(ledger))
+    assert "the file is damaged" in box.do("status", status=2).stderr

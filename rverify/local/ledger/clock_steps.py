@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import isfinite
 from typing import Any
 
+from rverify.local.store.checks import checked
 from rverify.local.system.clock import step_between
 from rverify.local.system.processes import boot_id
 from rverify.placement.model.job import Job
@@ -20,9 +20,7 @@ def step_since(stored: Mapping[str, Any] | None, boot_time: float) -> float:
     """Return by how many seconds the clock has been set forward since `write_clock` gave `stored`."""
     if stored is None or stored["boot"] != boot_id():  # an earlier release wrote the ledger, or an earlier boot
         return 0.0
-    if not isfinite(stored["boot_time"]):
-        raise ValueError("the time of the boot is no number")
-    return step_between(stored["boot_time"], boot_time)
+    return step_between(checked(stored["boot_time"], int, float), boot_time)
 
 
 def moved(job: Job, step: float) -> Job:
