@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import FIXTURES, RVERIFY, Row, at_most, command, compared, in_turns, print_goals
+from benchmarks.measure import FIXTURES, RVERIFY, Row, at_most, command, compared, cpu_seconds, in_turns, print_goals
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import JobRecord, Outcome
 
@@ -19,7 +19,7 @@ _ROUNDS_OF_A_SHORT_COMMAND = 15
 
 
 def run() -> None:
-    """Print how the cost of each command grows with the number of records."""
+    """Print how the CPU time of each command grows with the number of records."""
     with tempfile.TemporaryDirectory() as folder:
         print_goals(_growth({count: _state_directory(Path(folder, str(count)), count) for count in (0, _FEW, _MANY)}))
 
@@ -53,7 +53,7 @@ def _growth(paths: dict[int, Path]) -> Iterator[Row]:
     def seconds(words: list[str], counts: tuple[int, int], rounds: int) -> list[float]:
         name, *rest = words
         work = {str(count): command(RVERIFY, name, "--state-dir", paths[count], *rest) for count in counts}
-        return list(in_turns(work, rounds).values())
+        return list(in_turns(work, rounds, cpu_seconds).values())
 
     for words in (["jobs", "--all"], ["jobs", "--all", "--json"]):
         many, few = seconds(words, (_MANY, _FEW), _ROUNDS)
