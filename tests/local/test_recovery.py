@@ -244,13 +244,18 @@ def test_in_a_group_only_a_jobs_user_can_read_it_or_run_it_again(lab):
 
 @pytest.mark.stress
 def test_a_detached_job_outlasts_a_loss_of_power(tmp_path):
-    """A copy of a mounted disk image has just what had reached the disk. The processes end with their namespace."""
+    """A copy of a mounted disk image has just what had reached the disk. Each boot has its own pids and id."""
     if os.geteuid() != 0 or not shutil.which("mkfs.ext4") or not os.path.exists("/dev/loop-control"):
         pytest.skip("needs root, mkfs.ext4 and loop devices")
     subprocess.run("mkdir disk; truncate -s 32M before; mkfs.ext4 -q before", shell=True, cwd=tmp_path, check=True)
 
     def boot(image, script):
-        script = f"mount -o loop,commit=600 {image} disk; export RVERIFY_STATE_DIR=disk/state; {script}"
+        script = f"""
+            cat /proc/sys/kernel/random/uuid > boot_id; mount --bind boot_id /proc/sys/kernel/random/boot_id
+            mount -o loop,commit=600 {image} disk
+            export RVERIFY_STATE_DIR=disk/state
+            {script}
+        """
         words = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec", script]
         return subprocess.run(words, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 

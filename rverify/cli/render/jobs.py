@@ -11,15 +11,14 @@ from functools import lru_cache
 from rverify.base.text import printable
 from rverify.base.units import format_duration
 from rverify.cli.render.terminal import table
+from rverify.local.store.dependencies import describe_ending
 from rverify.placement.report.job_rows import VERSION, JobRow
 from rverify.rspec.idset import IdSet
-
-_VERBS = {"done": "ended", "failed": "failed", "timed-out": "timed out", "over-memory": "went over its GPU memory"}
 
 
 def end_verb(state: str) -> str:
     """Return how a job came to be in this state, to follow its id in a sentence: `failed`, `was cancelled`."""
-    return _VERBS.get(state, f"was {state}")
+    return "ended" if state == "done" else describe_ending(state)
 
 
 def jobs_json(jobs: Sequence[JobRow]) -> str:

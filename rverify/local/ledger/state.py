@@ -339,7 +339,7 @@ class State:
         if self.has_begun(job_id):
             if preempted is None:
                 preempted = self.is_preempted(job_id)
-            end = self.now if last_alive is None else min(max(last_alive, job.start or 0), self.now)
+            end = self.now if last_alive is None else max(min(last_alive, self.now), job.start or 0)
             past = past_job(self.engine, job, end, preempted=preempted, measured=measured)
             self.unrecorded = [*self.unrecorded[-_MAX_UNRECORDED:], Unrecorded(job.user, past)]
             self.log([decisions.Finished(job, ending)])
