@@ -1,7 +1,7 @@
 """Add each job's state and exit status to the scheduler's events of its end. This runs in Flux's Python.
 
-Flux tells a scheduler only that a job's resources are free. So the reader of the events asks job-list, and the scheduler
-spends nothing on it while nobody reads them.
+Flux tells a scheduler only that a job's resources are free. So the reader of the events asks job-list, and the
+scheduler spends nothing on it while nobody reads them.
 """
 
 from __future__ import annotations
