@@ -39,7 +39,7 @@ def _state_directory(path: Path, count: int) -> Path:
             submitted=now - 120,
             supervisor=None,
             outcome=Outcome(state, status, now - 60, now),
-            directory="/home/ada/sweep",
+            directory="/home/user1/sweep",
             start=now - 60,
             gpus=(number % 4,),
         )
