@@ -17,7 +17,7 @@ from rverify.plugins.fluxcore.queue.catalog import Catalog, with_lines
 from rverify.plugins.fluxcore.queue.connection import Connection
 from rverify.plugins.fluxcore.queue.flux_jobs import Outcome
 from rverify.plugins.fluxcore.queue.folding import Job, progress_of
-from rverify.plugins.fluxcore.queue.rerun import Rerunner
+from rverify.plugins.fluxcore.queue.rerun import Rerunner, one_rerun_at_a_time
 from rverify.plugins.fluxcore.queue.streams import Output, output_so_far, watch_output
 from rverify.plugins.fluxcore.queue.submitter import give_up
 from rverify.plugins.fluxcore.rpc import LOOKUP_JSON_DECODE
@@ -89,11 +89,13 @@ class FluxJobQueue:
     def rerun(self, job_ids: Sequence[str]) -> Iterator[str | RverifyError]:
         """Queue jobs again, and yield for each its new id, or why it was not queued."""
         jobs = self._find(job_ids)
-        return Rerunner(self._connection, self._catalog, self._warn).rerun(jobs)
+        with one_rerun_at_a_time(self._connection):
+            yield from Rerunner(self._connection, self._catalog, self._warn).rerun(jobs)
 
     def rerun_interrupted(self) -> Iterator[str | RverifyError]:
         """Do the same for each job of the caller's that was interrupted, and has not been queued again yet."""
-        return Rerunner(self._connection, self._catalog, self._warn).rerun_interrupted()
+        with one_rerun_at_a_time(self._connection):
+            yield from Rerunner(self._connection, self._catalog, self._warn).rerun_interrupted()
 
     def _find(self, job_ids: Sequence[str]) -> list[Job]:
         """Look up all the jobs at once, so that a bad id fails before anything is done to the others."""
@@ -137,9 +139,9 @@ class FluxJobQueue:
 
     def _log_of_list(self, job: Job) -> str:
         progress = progress_of(job.lines, len(job.unsent))
+        progress.is_input_open = job.lacks_lines
         if job.has_ended:
             return summary_text(progress, shlex.join(["rverify", "rerun", "--uri", self._connection.uri, job.row.id]))
-        progress.is_input_open = records.SUBMITTED_MEMO not in job.main.memos and not job.unsent
         return progress_text(progress) + "\n"
 
 

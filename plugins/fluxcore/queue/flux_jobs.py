@@ -32,7 +32,7 @@ _STATE_BY_EXCEPTION = {
     "timeout": "timed-out",
 }
 # An `exec` exception has one of these notes if the job's node, or the broker of rank 0, went down under it.
-_NOTE_OF_A_LOST_JOB = re.compile(r"node failure|reattach|not recoverable")
+_NOTE_OF_A_LOST_JOB = re.compile(r"node failure|failed to create guest ns|reattach|not recoverable")
 _F58_DIGITS = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 
 

@@ -32,6 +32,12 @@ class Job(NamedTuple):
         return self.row.state not in ACTIVE_STATES
 
     @property
+    def lacks_lines(self) -> bool:
+        """Return whether it is a list that has not read its pipe to the end."""
+        record = self.main.record
+        return record is not None and record.is_input_open and records.SUBMITTED_MEMO not in self.main.memos
+
+    @property
     def outcome(self) -> Outcome:
         """Return the state and the exit status of a job that has ended."""
         return Outcome(self.row.state, self.row.exit_status)

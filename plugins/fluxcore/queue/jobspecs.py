@@ -14,8 +14,9 @@ FOLLOW_UP_SUFFIX = " (follow-up)"
 GIVEN_UP_NAME = "rverify-given-up"
 
 _DO_NOTHING = ["/bin/sh", "-c", ":"]
-_NO_INPUT = {"stdin": {"type": "file", "path": "/dev/null"}}
-# Flux passes input and output through its KVS, by default in batches of half a second.
+# Flux passes input and output through its KVS, by default in batches of half a second. Even a job without input has one
+# batch of it, and would hold its GPUs until that is written.
+_NO_INPUT = {"batch-timeout": 0.001, "stdin": {"type": "file", "path": "/dev/null"}}
 _PROMPT_INPUT = {"batch-timeout": 0.02, "limit": "32M"}  # it allows no more
 _PROMPT_OUTPUT = {"batch-timeout": 0.05, "stdout": {"buffer": {"type": "none"}}}
 

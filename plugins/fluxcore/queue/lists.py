@@ -67,6 +67,7 @@ class ListRun:
         self._last_stored_line = lines[-1].number if lines else 0  # the placeholder keeps the lines up to this one
         self._refused_lines: list[ListLine] = []
         self._is_stopped = False
+        self._is_output_closed = False  # ours is
         self._submissions_under_way = 0
         self._submitted: list[int] = []
         self._runs: dict[int, _Run] = {}
@@ -75,7 +76,7 @@ class ListRun:
 
         stored = records.store_lines(lines)
         record = Record(records.PLACEHOLDER, argv=argv, is_list=True, lines=stored, rerun_of=rerun_of)
-        self._placeholder = submitter.submit_placeholder(record)
+        self._placeholder = submitter.submit_placeholder(record._replace(is_input_open=self._is_input_open))
         self._flux_jobs.on_end(self._placeholder, self._on_placeholder_ended)
         self.id = format_id(self._placeholder)
 
@@ -105,6 +106,8 @@ class ListRun:
         while True:
             for number in signals.take():
                 self._on_signal(number)
+            if self._is_output_closed:
+                self._stop(signal.SIGPIPE)
             self._read_more()
             self._submit_more()
             on_progress(self.progress)
@@ -200,7 +203,7 @@ class ListRun:
             run.has_more_output = False
             self._finish_if_over(job_id)
         elif not write_output(output):
-            ending.send_signal(self._connection, job_id, signal.SIGPIPE)
+            self._is_output_closed = True
 
     def _on_end(self, job_id: int, entry: Mapping[str, Any]) -> None:
         self._runs[job_id].entry = entry

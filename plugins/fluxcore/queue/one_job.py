@@ -86,15 +86,21 @@ class OneJob:
         while self._run is not None:
             attachment = _Attachment(self._connection, self._flux_jobs, self._run, signals)
             run = attachment.wait(lambda reason: on_wait(f"job {self.id} waits: {reason}"))
+            if run is None:
+                outcome = Outcome("cancelled", 128 + signal.SIGPIPE)
+                break
             assert run.outcome is not None
             outcome = run.outcome
-            if run.exception and not attachment.was_signalled:
-                warn(f"job {self.id} is {outcome.state}: {run.note or 'by flux cancel'}")
-
-            next_run = run.next_run()
-            if next_run is None or attachment.was_signalled or self._was_cancelled():
+            if attachment.was_signalled:
                 break
-            warn(f"job {self.id} ended as {outcome.state}, with exit status {outcome.exit_status}. It is queued again")
+            next_run = None if self._was_cancelled() else run.next_run()
+            cause = run.note or f"exit status {outcome.exit_status}"
+            how_it_ended = f"job {self.id} ended in the state {outcome.state} ({cause})"
+            if next_run is None:
+                if run.exception:  # otherwise the command's own exit status says enough
+                    warn(how_it_ended)
+                break
+            warn(f"{how_it_ended}, and is queued again")
             self._submit_run(next_run)
         if self._placeholder:
             ending.end_placeholder(self._connection, self._placeholder, outcome)
@@ -129,20 +135,27 @@ class _Attachment:
         self._signals = signals
         self._entry: Mapping[str, Any] | None = None  # once it has ended
         self._has_more_output = True
+        self._is_output_closed = False  # ours is
         self._input: InputSender | None = None  # once its shell is up
         self._has_task = False
         flux_jobs.on_end(job_id, self._on_end)
         watch_output(self._connection, job_id, self._on_output)
         watch_eventlog(self._connection, job_id, "guest.exec.eventlog", self._on_shell_event)
 
-    def wait(self, on_wait: Say) -> FluxJob:
-        """Serve the run until it has ended, and return it. `on_wait` is told once why it waits, if it has to."""
+    def wait(self, on_wait: Say) -> FluxJob | None:
+        """Serve the run until it has ended, and return it. `on_wait` is told once why it waits, if it has to.
+
+        If its output cannot be written, cancel it and return None at once. Flux may have much more of that to deliver.
+        """
         has_told = False
         while self._entry is None or self._has_more_output:
             readers = [self._signals.descriptor]
             if self._input and self._input.wants_input:
                 readers.append(STDIN)
             ready = self._connection.poll(_SECONDS_BETWEEN_LOOKS, readers)
+            if self._is_output_closed:
+                self._cancel(signal.SIGPIPE)
+                return None
             for number in self._signals.take():
                 self._on_signal(number)
             if self._input and STDIN in ready:
@@ -161,8 +174,12 @@ class _Attachment:
         if self._has_task:
             ending.send_signal(self._connection, self._id, number)
         else:
-            ending.add_memos(self._connection, self._id, {records.EXIT_STATUS_MEMO: 128 + number})
-            ending.cancel_all(self._connection, [self._id])
+            self._cancel(number)
+
+    def _cancel(self, number: int) -> None:
+        """Cancel the run, with the exit status of a command that died of this signal."""
+        ending.add_memos(self._connection, self._id, {records.EXIT_STATUS_MEMO: 128 + number})
+        ending.cancel_all(self._connection, [self._id])
 
     def _on_shell_event(self, event: Event | None) -> None:
         if event and event["name"] == "shell.init":
@@ -173,9 +190,8 @@ class _Attachment:
     def _on_output(self, output: Output | None) -> None:
         if output is None:
             self._has_more_output = False
-        elif not write_output(output):
-            self.was_signalled = True
-            ending.send_signal(self._connection, self._id, signal.SIGPIPE)
+        elif not self._is_output_closed:
+            self._is_output_closed = not write_output(output)
 
     def _on_end(self, entry: Mapping[str, Any]) -> None:
         self._entry = entry

@@ -79,7 +79,8 @@ class Record(NamedTuple):
     follows: Optional[int] = None  # of a follow-up: the run that it may have to repeat
     rerun_of: Optional[str] = None
     cancels: Optional[str] = None  # of GIVEN_UP: the interrupted job
-    is_list: bool = False  # this and the next two are for a placeholder
+    is_list: bool = False  # this and the next three are for a placeholder
+    is_input_open: bool = False  # the list is read from a pipe, which had not ended yet
     template: Any = None  # the jobspec of its runs, without the environment, which is its own
     submitter: Optional[Service] = None
     lines: Sequence[StoredLine] = ()  # for a list's placeholder those that it began with, and for UNSENT later ones

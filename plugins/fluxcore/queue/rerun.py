@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rverify.base.errors import InputError, RverifyError
@@ -19,6 +22,21 @@ from rverify.plugins.fluxcore.queue.records import Record
 from rverify.plugins.fluxcore.queue.signals import catch_signals
 from rverify.plugins.fluxcore.queue.submitter import RefusedError, Submitter, submit_or_cancel
 
+_SECONDS_BETWEEN_TRIES = 0.1
+
+
+@contextlib.contextmanager
+def one_rerun_at_a_time(connection: Connection) -> Iterator[None]:
+    """Wait until no other `rerun` of the caller's is at work on this node, so that no job is queued twice."""
+    service = f"{connection.user}-rverify-rerun"  # a broker lets only one process have a service's name
+    while (reply := connection.request("service.add", {"service": service})).error == errno.EEXIST:
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+    reply.get()
+    try:
+        yield
+    finally:
+        connection.call("service.remove", {"service": service})
+
 
 class Rerunner:
     """One call of `rerun`. Its methods yield, for each job, the new id or the error that kept it out of the queue."""
@@ -29,7 +47,8 @@ class Rerunner:
         self._warn = warn
         self._own_jobs = {job.row.id: job for job in with_lines(catalog.all({"userid": [connection.user]}))}
         self._successors = {job.row.rerun_of: job for job in self._own_jobs.values() if job.row.rerun_of}
-        self._to_queue: dict[str, Job] = {}
+        self._chosen: dict[str, Job] = {}  # the jobs to queue again, by id
+        self._tried: set[str] = set()
         self._new_ids: dict[str, str] = {}  # by the old id
 
     def rerun(self, jobs: Sequence[Job]) -> Iterator[str | RverifyError]:
@@ -61,19 +80,20 @@ class Rerunner:
         return job
 
     def _queue_all(self, jobs: Iterable[Job]) -> Iterator[str | RverifyError]:
-        self._to_queue = {job.row.id: job for job in sorted(jobs, key=lambda job: job.row.submitted)}
-        for job_id in list(self._to_queue):
+        self._chosen = {job.row.id: job for job in sorted(jobs, key=lambda job: job.row.submitted)}
+        for job_id in self._chosen:
             yield from self._queue_with_dependencies(job_id)
 
     def _queue_with_dependencies(self, job_id: str) -> Iterator[str | RverifyError]:
         """Queue a job, unless that has been tried. A dependency that was rerun before is newer, but goes first."""
-        job = self._to_queue.pop(job_id, None)
-        if job is None:
+        job = self._chosen.get(job_id)
+        if job is None or job_id in self._tried:
             return
+        self._tried.add(job_id)
         try:
-            earlier_jobs = self._dependencies_of(job)
+            earlier_jobs = [each for earlier in self._dependencies_of(job) for each in self._replacements(earlier)]
             for earlier in earlier_jobs:
-                yield from self._queue_with_dependencies(self._latest(earlier).row.id)
+                yield from self._queue_with_dependencies(earlier.row.id)
             new_id = self._queue(job, earlier_jobs)
         except (InputError, RefusedError) as error:
             yield InputError(f"job {job_id} is not queued again: {error}")
@@ -93,20 +113,30 @@ class Rerunner:
         known = [job_id for job_id in job_ids if flux_jobs.get_if_known(flux_jobs.parse_id(job_id))]
         return [self._own_jobs.get(job_id) or self._catalog.find(job_id) for job_id in known]
 
-    def _ids_to_wait_for(self, earlier_jobs: Sequence[Job]) -> list[str]:
-        """Return what a new job must depend on, in place of these jobs."""
-        job_ids = []
-        for earlier in earlier_jobs:
-            latest = self._latest(earlier)
-            if latest.row.id in self._new_ids:
-                job_ids.append(self._new_ids[latest.row.id])
-            elif "done" in (earlier.row.state, latest.row.state):
+    def _replacements(self, job: Job) -> list[Job]:
+        """Return the jobs that now do the work of this one. Lines of a list may have become jobs of their own."""
+        jobs = []
+        while job.row.state != "done":
+            jobs += [self._latest(line) for line in job.lines if self._goes_by_itself(line)]
+            if job.row.id in self._successors:
+                job = self._successors[job.row.id]
                 continue
-            elif latest.has_ended:
-                state = latest.row.state
-                raise InputError(f"it runs after job {latest.row.id}, whose state is {state}. Queue that again first")
-            else:
-                job_ids.append(id_to_depend_on(latest))
+            if job.row.kind != "list" or not job.has_ended or self._lines_left(job) or not jobs:
+                jobs.append(job)
+            break
+        return jobs
+
+    def _ids_to_wait_for(self, earlier_jobs: Sequence[Job]) -> list[str]:
+        """Return the ids that a new job must depend on, in order to run after these jobs."""
+        job_ids = []
+        for job in earlier_jobs:
+            if job.row.id in self._new_ids:
+                job_ids.append(self._new_ids[job.row.id])
+            elif not job.has_ended:
+                job_ids.append(id_to_depend_on(job))
+            elif job.row.state != "done":
+                state = job.row.state
+                raise InputError(f"it runs after job {job.row.id}, whose state is {state}. Queue that again first")
         return job_ids
 
     def _queue(self, job: Job, earlier_jobs: Sequence[Job]) -> str | None:
@@ -129,6 +159,8 @@ class Rerunner:
         return OneJob(submitter, record.argv, rerun_of=job.row.id).id
 
     def _queue_list(self, job: Job, submitter: Submitter, argv: Sequence[str]) -> str | None:
+        if job.lacks_lines:
+            self._warn(f"job {job.row.id}: it ended before its input did, so the lines that it had not read are missing")
         lines = self._lines_left(job)
         if not lines:
             self._warn(f"job {job.row.id}: no line of it is left to run")
@@ -146,11 +178,14 @@ class Rerunner:
         """Return the lines of a list that have not succeeded, and are not being run again by themselves."""
         lines = list(job.unsent)
         for line in job.lines:
-            latest = self._latest(line)
-            if latest.has_ended and "done" not in (line.row.state, latest.row.state):
+            if line.row.state != "done" and not self._goes_by_itself(line):
                 assert line.main.record is not None
                 lines += records.lines_of(line.main.record)
         return sorted(lines)
+
+    def _goes_by_itself(self, line: Job) -> bool:
+        """Return whether a line has been queued again as a job of its own, or is about to be."""
+        return line.row.id in self._successors or line.row.id in self._chosen
 
     def _queue_copy(self, job: Job, jobspec: Jobspec, after: Sequence[str]) -> str:
         """Submit the jobspec of a job that came from elsewhere than `rverify run`, with these dependencies."""

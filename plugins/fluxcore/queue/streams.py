@@ -18,7 +18,8 @@ STDERR = 2
 
 _WAIT_FOR_THE_EVENTLOG = 1  # FLUX_JOB_EVENT_WATCH_WAITCREATE
 _BYTES_PER_READ = 1 << 16
-_ERRORS_AT_THE_END = (errno.ENODATA, errno.ENOENT)  # the second is for a job that never started
+# The second is for a job that never started, and the third for one whose output was lost in a crash of Flux.
+_ERRORS_AT_THE_END = (errno.ENODATA, errno.ENOENT, errno.ENOTSUP)
 
 Event = Mapping[str, Any]
 
@@ -55,7 +56,7 @@ def output_so_far(connection: Connection, job_id: int) -> bytes:
 
 
 def write_output(output: Output) -> bool:
-    """Write a job's output to this process's stream of that name. Return False if nothing reads that any more."""
+    """Write a job's output to our stream of that name. Return False if that fails, as when the reader has gone."""
     remaining = memoryview(output.data)
     while remaining:
         try:
