@@ -17,7 +17,7 @@ _EXIT_SIGPIPE = 141
 
 def _start_driver_queries(arguments: list[str]) -> None:
     """Start querying the GPU drivers for a `run` on this machine, so that they work while the command is imported."""
-    if arguments[:1] == ["run"] and not any(argument.startswith("--topology") for argument in arguments):
+    if arguments[:1] == ["run"] and not any(argument.startswith(("--topology", "--uri")) for argument in arguments):
         from rverify.topology.drivers.query import prefetch_reports
 
         prefetch_reports()
