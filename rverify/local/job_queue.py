@@ -16,6 +16,7 @@ from rverify.local.listing.rows import current_row, list_jobs, live_jobs
 from rverify.local.rerun.rerunner import Rerunner, give_up
 from rverify.local.store.directory import StateDirectory, has_ledger
 from rverify.local.store.locations import default_state_dir
+from rverify.local.store.pruning import prune_if_due
 from rverify.placement.report.job_rows import JobFilter, JobRow
 
 
@@ -30,7 +31,9 @@ class LocalJobQueue:
 
     @cached_property
     def _directory(self) -> StateDirectory:
-        return StateDirectory(self._path)
+        directory = StateDirectory(self._path)
+        prune_if_due(directory)
+        return directory
 
     def jobs(self, wanted: JobFilter) -> list[JobRow]:
         """Return the jobs that match, the oldest first."""

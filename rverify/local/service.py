@@ -26,6 +26,7 @@ from rverify.local.store import history
 from rverify.local.store.directory import StateDirectory, has_ledger
 from rverify.local.store.event_log import LogPosition
 from rverify.local.store.job_record import JobRecord
+from rverify.local.store.pruning import prune_if_due
 from rverify.local.store.stored_ledger import DAMAGE_ERRORS
 from rverify.local.system.processes import user_of
 from rverify.placement.model.job import Job
@@ -60,6 +61,7 @@ class LocalService:
         ledger = self._ledger_of(job_id)
         directory = ledger.directory
         _replace_leftover_node(ledger)
+        prune_if_due(directory)
         view, warnings = admin.view_up_to_date(ledger)
         if question == "why" and not view.job(job_id) and (record := directory.job_files.read(job_id)):
             reply: Json = to_json(_as_finished(current_row(directory, record)))

@@ -154,6 +154,21 @@ def test_old_records_go_unless_they_wait_for_a_rerun(box, files):
     assert prune(box) == ["2.json", "2.run", "4.json", "5.json", "5.run", "6.json", "6.run"]
 
 
+@pytest.mark.parametrize("command", ["jobs", "status"])
+def test_a_job_that_succeeded_can_be_run_again_for_a_day_and_then_its_environment_goes(box, files, command):
+    box.run("--", RVERIFY, "run", "--", "true")
+    if command == "jobs":
+        assert box.do("rerun", 1).stdout == "2\n"
+        box.do("wait", 2)
+    assert list(box.state.rglob("*.1.run"))
+    yesterday = time.time() - DAY - 60
+    for path in (box.state / "pruned", *box.state.rglob("jobs/*")):
+        os.utime(path, (yesterday, yesterday))
+    box.do(command)
+    assert not list(box.state.rglob("*.run"))
+    assert "kept for a day" in box.do("rerun", 1, status=1).stderr
+
+
 def test_the_number_of_records_is_bounded(box, files, monkeypatch):
     store(files, 1, "failed", status=1, with_environment=True)
     for job_id in (2, 3, 4):

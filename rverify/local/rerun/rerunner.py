@@ -220,8 +220,8 @@ def _why_not_saved(record: JobRecord) -> str:
     if record.directory is None:
         return "an earlier release ran it, and did not store its environment"
     if record.list_id:
-        return f"its list, job {record.list_id}, has succeeded or has been queued again, and keeps no environment"
-    return "its environment is no longer stored. That of a job that succeeded is kept for a day if it was detached"
+        return f"its list, job {record.list_id}, keeps no environment: it was queued again, or succeeded a day ago"
+    return "its environment is no longer stored. That of a job that succeeded is kept for a day"
 
 
 def _discard_damaged_ledger(directory: StateDirectory) -> None:

@@ -1,6 +1,7 @@
 """Delete the caller's old records, logs and environments, at a cost that does not grow with their number.
 
-A submission calls `prune_if_due`, which as a rule only looks at the time of the file `pruned` in the caller's home.
+There is no daemon, so a submission, `status` and the commands on jobs call `prune_if_due`. As a rule that only looks at
+the time of the file `pruned` in the caller's home.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from rverify.base.atomic import discard_file
+from rverify.base.errors import InputError
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_files import DAYS_TO_KEEP_RECORDS, JobFiles
 from rverify.local.store.job_record import JobRecord
@@ -26,6 +28,8 @@ _SECONDS_FOR_ONE_PRUNING = 0.1
 
 def prune_if_due(directory: StateDirectory) -> None:
     """Prune once an hour. What one call has no time for is left to the next. It needs no lock, and ignores errors."""
+    if not directory.layout.has_home(os.geteuid()):  # such as root, who looks at a user's jobs
+        return
     stamp = directory.layout.home(os.geteuid()) / "pruned"
     with contextlib.suppress(OSError):
         if not stamp.exists():
@@ -49,8 +53,17 @@ def _deletions(directory: StateDirectory, last_pruned: float) -> Iterator[Callab
     files = directory.job_files
     for job_id in _expired_jobs(directory):
         yield partial(files.remove, job_id)
-    for job_id in _expired_environments(files, last_pruned):
-        yield partial(discard_file, files.path(job_id, "run"))
+    for own_files in _with_nested(directory):
+        for job_id in _expired_environments(own_files, last_pruned):
+            yield partial(discard_file, own_files.path(job_id, "run"))
+
+
+def _with_nested(directory: StateDirectory) -> Iterator[JobFiles]:
+    """Yield the files of a directory and of those within its jobs. Nobody submits to one of those after its job."""
+    yield directory.job_files
+    for job_id in directory.job_files.job_ids(os.geteuid(), "within"):
+        with contextlib.suppress(InputError):
+            yield from _with_nested(directory.inside(job_id, os.geteuid()))
 
 
 def _expired_jobs(directory: StateDirectory) -> Iterator[str]:

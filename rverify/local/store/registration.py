@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Iterable
 
-from rverify.base.atomic import discard_file
 from rverify.base.errors import InputError
 from rverify.local.liveness.folder_locks import FolderLocks
 from rverify.local.liveness.job_ids import job_number
@@ -162,10 +161,6 @@ class JobRegistration:
                 self._restore_log(self.log)
         with contextlib.suppress(OSError, InputError):
             self._directory.job_files.update(self.record)
-        # An environment can hold secrets. Whoever ran a job in the foreground still has the shell that it came from.
-        if self._saved_run and outcome.state == "done" and self.log is None:
-            self._saved_run = None
-            discard_file(self._directory.job_files.path(self.record.id, "run"))
 
     def stop_supervising(self) -> None:
         """Close all but the pipe. A fork calls this, so as not to pass for the job's supervisor."""
