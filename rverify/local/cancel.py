@@ -50,6 +50,8 @@ def cancel_jobs(jobs: Sequence[JobHandle]) -> list[JobHandle]:
         pending = [cancellation for cancellation in needed if not cancellation.failure]
         _tell_jobs(pending)
         while pending := [cancellation for cancellation in pending if not cancellation.is_finished()]:
+            # A supervisor that was killed just now may not have sent SIGTERM.
+            _tell_jobs([cancellation for cancellation in pending if cancellation.has_lost_supervisor])
             _signal_orphans([cancellation for cancellation in pending if cancellation.needs_sigkill], signal.SIGKILL)
             time.sleep(_SECONDS_BETWEEN_POLLS)
 
@@ -101,6 +103,7 @@ class _Cancellation:
         self._supervisor = job.record.supervisor if job.record else None
         self._grace = BatchOptions(grace=job.record.grace if job.record else None).grace_seconds
         self._request: CancelRequest | None = None
+        self._is_left_to_supervisor = False
 
     def leave_request(self, stack: contextlib.ExitStack) -> None:
         """Leave the request that the job's supervisor looks for. It lasts at least as long as `stack`."""
@@ -121,7 +124,8 @@ class _Cancellation:
 
     def wake_supervisor(self) -> bool:
         """Wake the job's supervisor, and continue it if it is stopped. Return False if there is none to ask."""
-        if not self.job.record or not self._is_supervised():
+        self._is_left_to_supervisor = self.job.record is not None and self._is_supervised()
+        if not self._is_left_to_supervisor:
             return False
         self.job.directory.pipes.wake(self.job.id)
         supervisor = self._supervisor.seen_from_here() if self._supervisor else None
@@ -140,9 +144,14 @@ class _Cancellation:
         return self.failure is not None
 
     @property
+    def has_lost_supervisor(self) -> bool:
+        """Return whether the supervisor that was to end the job has gone since."""
+        return self._is_left_to_supervisor and not self._is_supervised()
+
+    @property
     def needs_sigkill(self) -> bool:
         """Return whether the job's grace period is over, and no supervisor is left to kill it."""
-        return time.monotonic() > self.told_at + self._grace and not (self.job.record and self._is_supervised())
+        return time.monotonic() > self.told_at + self._grace and not self._is_left_to_supervisor
 
     def _is_supervised(self) -> bool:
         return self.job.directory.pipes.is_supervised(self.job.id, self._supervisor)

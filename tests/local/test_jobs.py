@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -11,6 +12,7 @@ from support import FIXTURES, RVERIFY, rverify_in_process
 import rverify
 from rverify.cli.render.jobs import jobs_table
 from rverify.local.listing.rows import list_jobs
+from rverify.local.liveness.pipes import JobPipes
 from rverify.local.store import pruning
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import JobRecord, Outcome
@@ -135,6 +137,22 @@ def test_cancelling_by_name_starts_none_of_the_waiting_jobs(box):
 
 
 @pytest.mark.stress
+def test_a_job_whose_run_is_killed_as_it_is_cancelled_still_gets_sigterm(box, monkeypatch):
+    script = f"trap 'touch {box.folder}/saved; exit' TERM; {box.until('go')}"
+    supervisor = box.hold(command=("sh", "-c", script))
+    box.await_up("go")
+    supervisor.send_signal(signal.SIGSTOP)  # so that it cannot see the request
+
+    def kill_supervisor(*_):
+        supervisor.kill()
+        supervisor.wait()
+
+    monkeypatch.setattr(JobPipes, "wake", kill_supervisor)
+    box.do("cancel", 1)
+    assert (box.folder / "saved").exists()
+    assert listed(box, "--all", keys=("state",)) == [("cancelled",)]
+
+
 def test_jobs_within_a_job_follow_it(box):
     box.run("-g", 2, "--", RVERIFY, "run", "--", "false", status=1)
     box.run("--", "true")
