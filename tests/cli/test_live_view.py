@@ -17,6 +17,7 @@ from rverify.cli.render.watch.frame import draw_frame
 from rverify.placement.model.node import Measured
 from rverify.placement.model.request import Reason
 from rverify.placement.report import records
+from rverify.placement.report.job_rows import LineCounts
 from rverify.placement.report.overview import overview_of
 
 G = 1 << 30
@@ -78,6 +79,14 @@ def test_sixteen_gpus_and_the_queue_fit_80_by_24():
     rows = re.findall(r"^ +(\d+)  A100.* 1/4 .* 20G/80G +43% .* 17G  \1$", text, re.MULTILINE)
     assert rows == [str(number) for number in range(16)]
     assert "Queue 1-3 of 500" in text
+
+
+def test_a_running_list_shows_how_many_lines_are_left():
+    lines = LineCounts(succeeded=1200, failed=3, remaining=8797)
+    sweep = records.FinishedJob("7", "sweep.txt", "running", "--each sweep.txt", 1000, "ada", NOW, lines=lines)
+    text = picture(overview([gpu(0, number) for number in range(8)], lists=[sweep]), 80, 24)
+    assert re.search(r"^─ Lists ─+\nJOB .* DONE +FAILED +LEFT\n7 +sweep.txt +ada +1,200 +3 +8,797$", text, re.MULTILINE)
+    assert "Ended" not in text
 
 
 def test_gpus_that_do_not_fit_scroll_and_stop_at_the_last():

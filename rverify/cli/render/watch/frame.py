@@ -106,19 +106,20 @@ def draw_frame(overview: Overview, width: int, height: int, first_gpu: int = 0, 
     running_columns = tables.running_columns(running_jobs, status.time, has_several_nodes)
     running = _Table("Running", running_columns, overview.more_running)
     queue = _Table("Queue", tables.waiting_columns(waiting_jobs, status.time), status.queue.pending - len(waiting_jobs))
+    lists = _Table("Lists", tables.list_columns(status.lists))
     ended = _Table("Ended", tables.ended_columns(status.finished))
     alerts = _alerts(overview, error, max_lines=max(height // 8, 1))
 
     budget = _LineBudget(height - 1 - len(alerts))
     budget.fill(nodes, gpus, queue, max_rows=_ROWS_THAT_ALWAYS_SHOW)
     budget.fill(nodes, gpus)
-    budget.fill(queue, running)
+    budget.fill(lists, queue, running)
     budget.fill(ended)
     gpus.first = max(min(first_gpu, gpus.rows - gpus.shown), 0)
 
     keys = "↑↓ scroll, q quits" if 0 < gpus.shown < gpus.rows else "q quits"
     lines = [_headline(overview, keys, width), *alerts]
-    for table in (nodes, gpus, running, queue, ended):
+    for table in (nodes, gpus, running, queue, lists, ended):
         lines += table.lines(width)
     for line in lines:
         line.rstrip()

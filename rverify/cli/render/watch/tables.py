@@ -1,4 +1,4 @@
-"""Choose the columns of the live view's tables: GPUs, nodes, and running, waiting and ended jobs."""
+"""Choose the columns of the live view's tables: GPUs, nodes, lists, and running, waiting and ended jobs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NARROW_BAR = 5
 _WIDE_BAR = 10
 _SCREEN_WIDTH_FOR_WIDE_BARS = 110
 _NOT_MEASURED = Text("-", "dim")  # unlike None, this keeps its column on the screen
-_STYLE_OF_END = {"done": "green", "failed": "red", "running": ""}  # any other end is yellow
+_STYLE_OF_END = {"done": "green", "failed": "red"}  # any other end is yellow
 
 
 def gpu_columns(gpus: Sequence[GpuStatus], screen_width: int, has_several_nodes: bool) -> list[Column]:
@@ -79,6 +79,17 @@ def waiting_columns(jobs: Sequence[JobStatus], now: float) -> list[Column]:
         Column("WAITED", [phrases.time_waited(job, now) for job in jobs], align="right", drop_order=4),
         Column("STARTS", [phrases.starts_in(job, now) for job in jobs], drop_order=1),
         Column("REASON", [Text(printable(job.reason.code), "yellow") if job.reason else None for job in jobs]),
+    ]
+
+
+def list_columns(lists: Sequence[FinishedJob]) -> list[Column]:
+    """Return the table of the lists of commands that are being run, with how far each has come."""
+    counts = [each.lines for each in lists]
+    return [
+        *_identity_columns(lists),
+        Column("DONE", [f"{lines.succeeded:,}" if lines else None for lines in counts], align="right", drop_order=3),
+        Column("FAILED", [f"{lines.failed:,}" if lines else None for lines in counts], align="right"),
+        Column("LEFT", [f"{lines.remaining:,}" if lines else None for lines in counts], align="right"),
     ]
 
 
