@@ -5,7 +5,7 @@ import pickle
 import sys
 
 import pytest
-from driver_support import uuid
+from driver_support import Instance, NvidiaCard, uuid
 from runtime_support import cuda_device, intel_cards, level_zero_device, mps_daemon
 from support import node, rverify, write, xml
 
@@ -81,6 +81,26 @@ def test_the_runtime_is_asked_where_it_has_an_order_of_its_own(runtimes, hardwar
         runtimes.events()
         monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         assert (held.indexes, runtimes.events()) == ((0,), [])
+
+
+@pytest.mark.parametrize("driver", [[], ["old"]], ids=["new", "old"])
+def test_a_mig_instance_has_an_index_only_if_cuda_offers_it(runtimes, hardware, tmp_path, monkeypatch, driver):
+    split = (Instance(2, "3g.20gb"), Instance(9, "1g.5gb"))
+    hardware.hwloc_sees(1)
+    hardware.nvml_says(NvidiaCard(0, mig=split))
+    machine = write(tmp_path / "mig.xml", rverify("dump").stdout)
+    first, second = (cuda_device(0, instance.uuid(0)) for instance in split)
+    with lease(topology=machine, state_dir=tmp_path / "state", gpus=1) as held:
+        assert held.env[CUDA] == split[1].uuid(0)
+        runtimes.offer(*driver, first)  # with no mask, CUDA offers only a card's first instance
+        with pytest.raises(UnavailableError, match="GPU 1 has no index in this process"):
+            print(held.indexes)
+        runtimes.offer(*driver, first, second)
+        monkeypatch.setenv(CUDA, split[0].uuid(0))
+        with pytest.raises(UnavailableError, match="GPU 1 has no index in this process"):
+            print(held.indexes)
+        monkeypatch.setenv(CUDA, held.env[CUDA])
+        assert held.indexes == (0,)
 
 
 def test_under_an_mps_daemon_that_has_only_some_cards(runtimes, hardware, tmp_path):

@@ -7,7 +7,7 @@ has for unlike cards. There the runtime is asked, in a child process.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 
 from rverify.base.errors import UnavailableError
@@ -32,8 +32,9 @@ def own_indexes(
     gpus = {gpu.id: gpu for gpu in topology.gpus}
     index_of: dict[int, int] = {}
     for vendor in {gpus[gpu_id].vendor for gpu_id in gpu_ids} & RUNTIMES.keys():
-        asked = {} if _follows_from_masks(topology, vendor, env) else _from_runtime(topology, vendor, env)
-        index_of.update(asked or _from_masks(topology, vendor, env, accessible))
+        from_masks = _from_masks(topology, vendor, env, accessible)
+        offered = [] if _follows_from_masks(topology, vendor, env) else _offered_gpus(topology, vendor, env)
+        index_of.update(_from_runtime(offered, from_masks) if any(offered) else from_masks)
     for gpu_id in gpu_ids:
         if gpu_id not in index_of:
             masks = "".join(f" under {name}={env[name]}" for name in MASK_VARIABLES if name in env)
@@ -68,20 +69,30 @@ def _from_masks(topology: Topology, vendor: str, env: Mapping[str, str], accessi
     return {gpu.id: index for index, gpu in by_index.items() if gpu}
 
 
-def _from_runtime(topology: Topology, vendor: str, env: Mapping[str, str]) -> dict[int, int]:
-    """Return the indexes by GPU id, as the runtime gives them. There are none if it is absent, or has other GPUs."""
+def _from_runtime(offered: Sequence[Sequence[Gpu]], unmasked: Container[int]) -> dict[int, int]:
+    """Return the indexes by GPU id, as the runtime gives them. `unmasked` are the GPUs that the masks leave."""
+    index_of: dict[int, int] = {}
+    for index, gpus in enumerate(offered):
+        if len(gpus) > 1 and gpus[0].is_mig:
+            # An older driver gives all instances their card's UUID. Then only a mask can tell which one this is.
+            gpus = [gpu for gpu in gpus if gpu.id in unmasked]
+            if len(gpus) > 1:
+                continue
+        for gpu in gpus:
+            index_of.setdefault(gpu.id, index)
+    return index_of
+
+
+def _offered_gpus(topology: Topology, vendor: str, env: Mapping[str, str]) -> list[list[Gpu]]:
+    """Return the GPUs that each of the runtime's devices could be. It has no devices if it is absent."""
     answer = _ask_once(vendor, frozenset(env.items()))
     if answer.outcome in (FAILED, HUNG):
         _ask_once.cache_clear()
         raise UnavailableError(
             f"the indexes of the GPUs are not known, because {RUNTIME_NAMES[vendor]} {answer.detail}"
         )
-    index_of: dict[int, int] = {}
-    for index, device in enumerate(answer.devices):
-        for gpu in topology.gpus:
-            if gpu.vendor == vendor and could_be(device, gpu):
-                index_of.setdefault(gpu.id, index)
-    return index_of
+    gpus = [gpu for gpu in topology.gpus if gpu.vendor == vendor]
+    return [[gpu for gpu in gpus if could_be(device, gpu)] for device in answer.devices]
 
 
 @lru_cache(maxsize=8)
