@@ -42,10 +42,13 @@ def replace_file(
     folder, name = os.path.split(path)
     if sole_writer:
         temporary = os.path.join(folder, f".{name}.tmp")
-        discard_file(temporary, dir_fd)
     else:
         temporary = os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.tmp")
-    create_file(temporary, data, mode, dir_fd=dir_fd, durable=durable)
+    try:
+        create_file(temporary, data, mode, dir_fd=dir_fd, durable=durable)
+    except FileExistsError:  # a killed writer has left it
+        discard_file(temporary, dir_fd)
+        create_file(temporary, data, mode, dir_fd=dir_fd, durable=durable)
     try:
         os.replace(temporary, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
     except BaseException:
@@ -64,9 +67,7 @@ def create_file(
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL  # O_EXCL also refuses a symlink
     descriptor = os.open(path, flags, 0o666 if mode is None else mode & 0o777, dir_fd=dir_fd)
     try:
-        while data:
-            written = os.write(descriptor, data)
-            data = data[written:]
+        write_all(descriptor, data)
         if mode is not None:
             os.fchmod(descriptor, mode)
         if durable:
@@ -76,6 +77,13 @@ def create_file(
         raise
     finally:
         os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of the data, or raise OSError."""
+    while data:
+        written = os.write(descriptor, data)
+        data = data[written:]
 
 
 def discard_file(path: FilePath, dir_fd: int | None = None) -> None:

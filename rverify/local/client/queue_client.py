@@ -17,9 +17,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from rverify.base.errors import RverifyError
 from rverify.binding.containers import container_variables
+from rverify.binding.environment import Environment
 from rverify.binding.mps_masks import adapt_to_mps_daemon
 from rverify.binding.nics import nic_faults
 from rverify.local.client.outer_environment import OUTER_VARIABLE, describe_outer
@@ -34,12 +36,22 @@ from rverify.local.store.registration import JobRegistration
 from rverify.local.system.lock import LockBusyError
 from rverify.local.system.marks import JOB_VARIABLE, ORIGIN_VARIABLE, mark_of
 from rverify.placement.allocate.launch import grant_environment, nics_are_exported
-from rverify.placement.model.request import Reason
+from rverify.placement.allocate.node.node_types import NodeType
+from rverify.placement.model.request import Grant, Reason, Request
 from rverify.rspec.idset import IdSet
+from rverify.topology.model import Topology
 
 _SECONDS_BEFORE_REPORTING_A_BUSY_LOCK = 30
 _SECONDS_BEFORE_FIRST_SAMPLE = 2
 _MAX_SECONDS_BETWEEN_SAMPLES = 60
+
+
+class _Binding(NamedTuple):
+    """The variables that confine a job to its grant."""
+
+    inputs: tuple[Topology, NodeType, Request, Grant]  # from which they were worked out
+    change: Environment
+    for_containers: dict[str, str]
 
 
 class QueueClient:
@@ -55,6 +67,7 @@ class QueueClient:
         self._first_submitted_at = 0.0
         self._next_sample_at = 0.0
         self._warned: set[str] = set()
+        self._bindings: dict[tuple[int, ...], _Binding] = {}  # by GPU ids
 
     def submit_first(self, command: CommandLine, *, with_log: bool = False) -> OwnJob:
         """Submit this process's first job, or raise NotPlacedError. Any others go into `jobs.backlog`."""
@@ -117,9 +130,9 @@ class QueueClient:
         if nics_are_exported(own.node_type, request):
             for fault in nic_faults(topology, grant.gpus, own.node_type.settings.nics):
                 self.warn(fault.line)
-        change = grant_environment(topology, own.node_type, request, grant, accessible)
-        change = adapt_to_mps_daemon(change, topology, accessible, self.submission.env)
-        env = {**change.apply(self.submission.env), **container_variables(topology, grant.gpus, accessible is not None)}
+        binding = self._binding_of(topology, own.node_type, request, grant)
+        change = adapt_to_mps_daemon(binding.change, topology, accessible, self.submission.env)
+        env = {**change.apply(self.submission.env), **binding.for_containers}
         if not grant.gpus and OUTER_VARIABLE not in env:
             unbound = IdSet(self._allowed_cpus()) if grant.core_mask else None
             env[OUTER_VARIABLE] = describe_outer(self.submission.env, env, unbound)
@@ -133,6 +146,17 @@ class QueueClient:
         if self.submission.template.request.need.cores:
             return set()  # it runs on its parent's cores
         return set(self.submission.outer_cpus or ())
+
+    def _binding_of(self, topology: Topology, node_type: NodeType, request: Request, grant: Grant) -> _Binding:
+        """Return the variables for a grant. The lines of a list get the same few grants, so the last ones are kept."""
+        inputs = (topology, node_type, request, grant)
+        binding = self._bindings.get(grant.gpus)
+        if binding is None or binding.inputs != inputs:
+            accessible = self.submission.accessible_gpus
+            change = grant_environment(topology, node_type, request, grant, accessible)
+            binding = _Binding(inputs, change, container_variables(topology, grant.gpus, accessible is not None))
+            self._bindings[grant.gpus] = binding
+        return binding
 
     def _allowed_cpus(self) -> set[int]:
         return set(self.submission.outer_cpus or os.sched_getaffinity(0))
@@ -168,10 +192,9 @@ class QueueClient:
             self._warn_once(str(error))
 
     def _warn_of_stopped_jobs(self, view: LedgerView) -> None:
-        for job_id, pid in view.stopped_supervisors().items():
-            if job_id not in self.jobs.by_id:
-                advice = f"Continue it with: kill -CONT {pid}"
-                self._warn_once(f"job {job_id} is stopped, and keeps its GPUs meanwhile. {advice}")
+        for job_id, pid in view.stopped_supervisors(self.jobs.by_id).items():
+            advice = f"Continue it with: kill -CONT {pid}"
+            self._warn_once(f"job {job_id} is stopped, and keeps its GPUs meanwhile. {advice}")
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

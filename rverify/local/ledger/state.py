@@ -42,6 +42,7 @@ from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 
 _SECONDS_TO_ACCEPT = 15
+_NO_GPUS = IdSet()
 _MAX_UNRECORDED = 200
 _MAX_COUNTER = 10**17 - 1  # the jobs of other state directories are numbered above this
 
@@ -393,8 +394,8 @@ class State:
     def _update_policy(self, submitting: Job | None = None) -> None:
         """Bring the engine's policy in line with the temporary limits, and with the display GPUs that jobs name."""
         overlays = self.limits.overlays(as_given=submitting is not None)
-        named_displays = IdSet()
-        if self._displays:
+        named_displays = _NO_GPUS
+        if any(gpu.display_only for gpu in self.topology.gpus):
             masks = {job.request.need.gpu_mask for job in (*self.jobs, submitting) if job} - {ANY}
             named_displays = IdSet.union(map(IdSet.from_mask, masks)) & self._displays
         if overlays != self._overlays or named_displays != self._named_displays:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from rverify.formats.history import past_job
 from rverify.local.ledger.reasons import why_set_aside, why_waiting
@@ -83,11 +83,11 @@ class LedgerView:
             dispatch = self._state.dispatches.get(dispatch.parent)
         return parents
 
-    def stopped_supervisors(self) -> dict[str, int]:
-        """Return, by running job, the pid of a supervisor that a signal has stopped."""
+    def stopped_supervisors(self, own_ids: Container[str]) -> dict[str, int]:
+        """Return, by running job, the pid of a supervisor that a signal has stopped. `own_ids` are left out."""
         pids = {}
         for job_id, dispatch in self._state.dispatches.items():
-            if dispatch.accepted and dispatch.process and dispatch.process.is_stopped:
+            if job_id not in own_ids and dispatch.accepted and dispatch.process and dispatch.process.is_stopped:
                 pids[job_id] = dispatch.process.pid
         return pids
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rverify.base.atomic import create_file, discard_file
+from rverify.base.atomic import create_file, discard_file, write_all
 from rverify.base.files import open_regular
 from rverify.local.system.files import list_folder
 
@@ -48,12 +48,13 @@ class EventLog:
         if descriptor is None:
             raise FileNotFoundError(errno.ENOENT, "it was replaced as soon as it was made", self._path(end.segment))
         data = "".join(json.dumps(event) + "\n" for event in events).encode()
-        with open(descriptor, "wb") as file:
-            size = file.seek(0, os.SEEK_END)
-            if size > end.offset:
-                file.seek(end.offset)
-                file.truncate()
-            file.write(data)
+        try:
+            if os.lseek(descriptor, 0, os.SEEK_END) > end.offset:
+                os.ftruncate(descriptor, end.offset)
+                os.lseek(descriptor, end.offset, os.SEEK_SET)
+            write_all(descriptor, data)
+        finally:
+            os.close(descriptor)
         return LogPosition(end.segment, end.offset + len(data))
 
     def read(self, start: LogPosition, end: LogPosition) -> Iterator[dict[str, Any]]:
