@@ -4,7 +4,7 @@ import json
 
 import pytest
 from flux_support import child_of
-from support import limits, write
+from support import RVERIFY, limits, write
 
 from rverify import UnavailableError
 
@@ -35,6 +35,20 @@ def test_jobs_share_by_default_and_an_instance_shares_its_own_gpus_out(start):
     child = child_of(flux, "-n1", "-c4", "-g2")
     child.start("--cc=1-4", "-g1")
     assert child.sessions() == [2, 2]
+
+
+def test_gpu_shared_takes_one_session_where_the_policy_has_no_default(start):
+    flux = start("two-socket", policy=limits(1, 2, 2, 2))
+    first = flux.start("-g4", "--gpu-shared")
+    flux.start("-g3", "--gpu-shared")
+    assert (flux.sessions(), whole_gpus(flux, first)) == ([1, 2, 2, 2], "0")
+
+    flux.flux("module", "reload", "sched-rverify")
+    flux.rverify("set", "--max-sessions", 3)
+    assert "ok: 0 errors" in flux.flux("run", "-g4", "--gpu-shared", RVERIFY, "check")
+    flux.end(first)
+    flux.rverify("set", "--max-sessions", 1)
+    assert "0 errors, 0 warnings" in flux.flux("run", "-g1", "--gpu-shared", RVERIFY, "check")
 
 
 def test_sessions_of_memory_follow_the_policy_and_survive_a_reload(start, tmp_path):
@@ -81,3 +95,4 @@ def test_under_device_cgroups_a_job_takes_whole_gpus_whatever_the_default(start)
     flux = start("two-socket", policy=limits(4, default_sessions=1), options=options)
     job = flux.submit("--wait-event=alloc", "-g1")
     assert whole_gpus(flux, job) == "0"
+    assert whole_gpus(flux, flux.submit("--wait-event=alloc", "-g1", "--gpu-shared")) == "1"

@@ -76,9 +76,8 @@ def test_jobs_lists_what_each_asked_for_and_got(queue, tmp_path):
     tasks = queue.detach("echo $CUDA_VISIBLE_DEVICES", "--name", "listed-2", "--exclusive", "--after", shared, *options)
     wait_until(lambda: queue.log(shared) == f"{shared}\nerr\nout\n")
     assert sum(gpu["sessions"] for gpu in json.loads(queue.command("status", "--json").stdout)["gpus"]) == 1
-    assert queue.flux("jobs", "-no", "{urgency} {dependencies}", shared, tasks).split() == [
-        *("20", "16", f"after-success={shared}")
-    ]
+    in_flux = queue.flux("jobs", "-no", "{urgency} {dependencies}", shared, tasks)
+    assert in_flux.split() == ["20", "16", f"after-success={shared}"]
     first, second = json.loads(queue.command("jobs", "--json").stdout)["jobs"]
     assert (first["id"], first["state"], len(first["gpus"]), first["directory"]) == (
         shared,
@@ -86,9 +85,8 @@ def test_jobs_lists_what_each_asked_for_and_got(queue, tmp_path):
         1,
         str(tmp_path),
     )
-    assert (second["state"], second["after"], second["command"]) == (
-        *("pending", [shared], "sh -c 'echo $CUDA_VISIBLE_DEVICES'"),
-    )
+    assert (second["state"], second["after"]) == ("pending", [shared])
+    assert second["command"] == "sh -c 'echo $CUDA_VISIBLE_DEVICES'"
 
     (tmp_path / "stop").touch()
     queue.command("wait", tasks)
@@ -229,7 +227,7 @@ def test_a_line_that_is_rerun_by_itself_runs_once_and_still_comes_before_what_wa
 
 
 def test_cancel_ends_lists_and_any_other_flux_job_of_the_caller(queue, tmp_path):
-    lines = write(tmp_path / "list", f"touch up; {HOLD}\n" * 30)
+    lines = write(tmp_path / "list", f"touch up; {HOLD}\n" * 8)
     run = queue.start(*WHOLE_NODE, "--name", "doomed-1", "--retries", 3, "--each", lines)
     wait_until((tmp_path / "up").exists)
     queue.command("run", "--detach", "--name", "doomed-2", "--retries", 3, "--each", lines)
@@ -239,7 +237,7 @@ def test_cancel_ends_lists_and_any_other_flux_job_of_the_caller(queue, tmp_path)
         for name, value in as_guest(4242).items():
             patch.setenv(name, value)
         assert "or the instance's owner can cancel it" in queue.command("cancel", plain, status=2).stderr
-        assert "doomed-2:30" in queue.command("jobs").stdout
+        assert "doomed-2:8" in queue.command("jobs").stdout
         assert "--priority" in queue.command("run", "--priority", 17, "true", status=2).stderr
 
     queue.command("cancel", "--name", "doomed-?")

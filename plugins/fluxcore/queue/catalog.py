@@ -98,8 +98,10 @@ class Catalog:
         for listed in self._jobs_named_after(placeholders):
             if listed.id in current:
                 current[listed.id] = listed
-            elif listed.record and listed.record.placeholder:
-                members[listed.record.placeholder].append(listed)
+            elif listed.record and listed.record.placeholder in current:
+                placeholder = current[listed.record.placeholder]
+                if listed.entry["userid"] == placeholder.entry["userid"]:  # anyone can write any record
+                    members[placeholder.id].append(listed)
 
         jobs = [job_of_placeholder(job, members[job.id], has_submitter[job.id]) for job in current.values()]
         for job in jobs:

@@ -22,8 +22,21 @@ from rverify.plugins.fluxcore.rpc import LOOKUP_JSON_DECODE
 _EXIT_NOT_KNOWN = 125
 _INACTIVE = 64  # the last of Flux's job states (RFC 21)
 ATTRIBUTES = [
-    *("userid", "name", "cwd", "state", "urgency", "t_submit", "t_run", "t_cleanup", "nodelist", "waitstatus"),
-    *("exception_type", "exception_severity", "exception_note", "annotations", "dependencies"),
+    "userid",
+    "name",
+    "cwd",
+    "state",
+    "urgency",
+    "t_submit",
+    "t_run",
+    "t_cleanup",
+    "nodelist",
+    "waitstatus",
+    "annotations",
+    "dependencies",
+    "exception_type",
+    "exception_severity",
+    "exception_note",
 ]
 _STATE_BY_EXCEPTION = {
     "cancel": "cancelled",

@@ -94,7 +94,10 @@ def read_record(jobspec: Mapping[str, Any]) -> Optional[Record]:
         return None
     if data["version"] != VERSION:
         raise InputError(f"a job's record has version {data['version']}, and this rverify reads {VERSION}. Upgrade it")
-    return from_json(Record, data)
+    try:
+        return from_json(Record, data)
+    except (TypeError, AttributeError, IndexError):  # its user has written something else there
+        return None
 
 
 def encode_word(word: Union[str, bytes]) -> str:

@@ -26,8 +26,13 @@ _SHELL_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CALLERS_VARIABLES = frozenset(
     [
         *MASK_VARIABLES,
-        *("RVERIFY_JOB_ID", "RVERIFY_JOB_STATE_DIR", "RVERIFY_TASK_GPUS", "RVERIFY_WITHHELD_GPUS"),
-        *("RVERIFY_ACCESSIBLE_GPUS", "RVERIFY_SLURM_MASK"),
+        "RVERIFY_ACCESSIBLE_GPUS",
+        "RVERIFY_JOB_ID",
+        "RVERIFY_JOB_STATE_DIR",
+        "RVERIFY_OUTER_ENVIRONMENT",
+        "RVERIFY_SLURM_MASK",
+        "RVERIFY_TASK_GPUS",
+        "RVERIFY_WITHHELD_GPUS",
     ]
 )
 _INHERITED_LIMITS = ("as", "core", "cpu", "data", "fsize", "nofile", "stack")

@@ -160,7 +160,9 @@ class Rerunner:
 
     def _queue_list(self, job: Job, submitter: Submitter, argv: Sequence[str]) -> str | None:
         if job.lacks_lines:
-            self._warn(f"job {job.row.id}: it ended before its input did, so the lines that it had not read are missing")
+            self._warn(
+                f"job {job.row.id}: it ended before its input did, so the lines that it had not read are missing"
+            )
         lines = self._lines_left(job)
         if not lines:
             self._warn(f"job {job.row.id}: no line of it is left to run")

@@ -94,9 +94,14 @@ def _ranks_by_resources(grants: Sequence[Grant], with_shared_gpus: bool) -> dict
     """Group a job's ranks by the ids of its cores and whole GPUs on each, and optionally of its shared GPUs too."""
     ranks: dict[_CoresAndGpus, list[int]] = {}
     for grant in grants:
-        gpus = tuple([share.id for share in grant.shares if with_shared_gpus or not share.sessions])
+        gpus = tuple([share.id for share in grant.shares if with_shared_gpus or _is_whole(share, grant.need)])
         ranks.setdefault((grant.cores, gpus), []).append(grant.rank)
     return ranks
+
+
+def _is_whole(share: GpuShare, need: Need) -> bool:
+    """Return whether a job has a GPU whole. One with --gpu-shared does too, if the GPU has only that one session."""
+    return not share.sessions or (need.fallback_sessions == 1 and share.max_sessions == 1)
 
 
 def _job_properties(instance_r: ResourceSet, grants: Sequence[Grant]) -> dict[str, IdSet]:
