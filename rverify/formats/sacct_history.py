@@ -22,11 +22,11 @@ _COLUMNS_BY_GROUPING = {"user": ("User", "UID"), "account": ("Account",), "type"
 
 
 class NodeFacts(NamedTuple):
-    """What the records leave unsaid about a job's nodes. A number of shares is 0 where it is not known."""
+    """What the records leave unsaid about a job's nodes. A number is 0 where it is not known."""
 
     shards_per_gpu: float = 0
     mps_per_gpu: float = 0
-    cpus_per_core: int = 1
+    cpus_per_core: int = 0
     has_mig: bool = False
 
 
@@ -79,13 +79,16 @@ def history_of(
         notes += _use_notes(accounting, records, jobs, facts_of)
     elif records and not left_out:
         notes.append(NO_GPUS_RECORDED)
+    if with_requests and (assumed := sum(1 for record in records if not facts_of(record).cpus_per_core)):
+        advice = "If they are threads, give sacct's output to `place` itself, which counts them by the topology"
+        notes.append(f"Slurm's CPUs are written as cores for {plural(assumed, 'job')}. {advice}")
     return History(jobs, time.time(), notes)
 
 
 def _past_job(record: SacctJob, facts: NodeFacts, with_request: bool) -> PastJob:
     request_keys = {}
     if with_request:
-        request = request_of(record.held, record.tasks, facts.cpus_per_core, types_of(record))
+        request = request_of(record.held, record.tasks, facts.cpus_per_core or 1, types_of(record))
         request_keys = job_list_keys(Job("", request, record.id))
     start = record.start or record.submitted or 0
     return PastJob(

@@ -191,5 +191,7 @@ def test_what_cannot_be_answered_is_refused(flags, said):
 
 
 def test_a_saved_file_becomes_a_job_list_or_a_plot():
-    assert [entry.get("gpus") for entry in json.loads(usage(CLUSTER, "--jobs").stdout)["jobs"]] == [4, 1, 2, 8, None]
+    job_list = usage(CLUSTER, "--jobs")
+    assert [entry.get("gpus") for entry in json.loads(job_list.stdout)["jobs"]] == [4, 1, 2, 8, None]
+    assert "Slurm's CPUs are written as cores for 5 jobs" in job_list.stderr
     assert "biology: 40.0h" in usage(CLUSTER, "--by", "account", "--svg").stdout

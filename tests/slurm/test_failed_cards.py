@@ -39,8 +39,8 @@ def test_a_fault_for_which_the_node_was_never_drained_leads_to_no_resume(cards):
 
 
 def test_a_slow_hook_does_not_resume_on_what_it_saw_before_the_fault(cards):
-    assert not cards.note_sound(time.time() - 5)
-    assert cards.note_sound(time.time())
+    assert cards.has_fault_since(time.time() - 5)
+    assert not cards.has_fault_since(time.time())
 
 
 def test_the_controller_is_asked_for_a_cards_jobs_until_it_answers_and_then_no_more(cards):

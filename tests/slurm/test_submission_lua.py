@@ -125,6 +125,10 @@ CASES = [
     (job("mps:100", "mps"), "gres/mps:100"),
     ({"name": "no GPUs", "min_nodes": 99}, "accepted"),
     ({"tres_per_job": "gres/gpu:6", "req_nodes": "s08"}, "accepted"),
+    (
+        {"tres_per_task": "gres/vram:8G", "num_tasks": 7},
+        "with 8G for each task, it wants 56 shards in all, and partition small can give 48",
+    ),
     (job("mps:101", "mps"), "it wants 101 MPS shares on one GPU, and no GPU in partition mps has more than 100"),
     (job("shard:1K"), "it wants 1,024 shards on one GPU, and no GPU in partition small has more than 16"),
     (job("gpu:big:1"), "it wants 1 big GPU, and partition small has none"),

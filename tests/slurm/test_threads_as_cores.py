@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from slurm_support import cancel_all, rverify_slurm, submit
+from accounted_cluster import AccountedCluster
+from slurm_support import cancel_all, rverify_slurm, slurm_json, submit
 from support import RVERIFY, codes, rverify_in_process, write
 
 from rverify import Card, IdSet, Machine, load_topology, synthesize
@@ -58,6 +59,35 @@ def test_only_a_core_that_the_node_lacks_is_missing(node_xml, to_r_has_topology,
 @pytest.mark.parametrize(("release", "cores"), [(Release(23, 2), "4-5"), (Release(23, 11), "0-3")])
 def test_other_lines_that_count_threads_depend_on_the_release(node_xml, layout, release, cores):
     assert str(core_ids(IdSet(range(8, 12)), layout, load_topology(node_xml).cores, release)) == cores
+
+
+@pytest.mark.parametrize(
+    ("line", "missing"),
+    [("CPUs=16", None), ("CPUs=17", "8"), ("CPUs=20", "8-9"), ("Sockets=2 CoresPerSocket=8 ThreadsPerCore=2", "8-15")],
+)
+def test_lint_names_the_cores_that_the_node_lacks(node_xml, line, missing):
+    conf = write(node_xml.with_name("slurm.conf"), f"NodeName=n1 {line}\n")
+    assert codes(slurm_json("lint", conf, "--topology", node_xml, status=None)).get("core-missing") == missing
+
+
+@pytest.mark.slurm
+def test_a_job_list_has_real_cores_where_the_hooks_have_the_dump(node_xml):
+    if missing := AccountedCluster.missing():
+        pytest.skip(f"a cluster with accounting cannot start here: {missing}")
+    gres = "Name=gpu File={dev}/nvidia[0-1]\n"
+    node = {**ONLY_CPUS, "Gres": "gpu:2"}
+    settings = {"AccountingStorageTRES": "gres/gpu"}
+    with AccountedCluster(node_xml, nodes=1, hooks=True, node=node, gres=gres, settings=settings) as cluster:
+        cluster.run("srun", "-c16", "--gres=gpu:2", "sleep", "1")
+        cluster.wait_until(lambda: cluster.out("sacct", "-nXP", "-oState") == "COMPLETED", "the record", 120)
+
+        def cores_and_note():
+            done = cluster.run(RVERIFY, "usage", "--slurm", "--jobs")
+            return json.loads(done.stdout)["jobs"][0]["cores"], "written as cores" in done.stderr
+
+        assert cores_and_note() == (8, False)
+        (cluster.folder / "rverify/hooks.json").unlink()
+        assert cores_and_note() == (16, True)
 
 
 def test_a_live_node_is_sound_to_check_audit_and_the_hooks(slurm_cluster, node_xml):

@@ -65,12 +65,13 @@ class FailedCards:
             for gpu in new:
                 self._holders[gpu] = None if holders is None else holders.get(gpu, [])
 
-    def note_sound(self, asked_at: float) -> bool:
-        """Record a check that found no fault. Return False, and record nothing, if a later one has found any."""
-        if asked_at < self._faulty_at <= time.time():
-            return False
+    def has_fault_since(self, asked_at: float) -> bool:
+        """Tell whether a check has found a fault after this time. A time in the future is from a wrong clock."""
+        return asked_at < self._faulty_at <= time.time()
+
+    def note_sound(self, asked_at: float) -> None:
+        """Record a check that found no fault."""
         self._sound_at = asked_at
-        return True
 
     def note_drain(self) -> None:
         """Record that the hooks have drained the node."""

@@ -115,17 +115,18 @@ class Hook:
             if check.findings and self._settings.drain:
                 self._drain(check, cards)
             elif check.findings:
-                self._warn(check, cards)
+                self._record_and_log(check, cards)
             elif check.doubts:
                 self._log(f"neither drained nor resumed on this: {' '.join(check.doubts)}")
-            elif cards.note_sound(asked_at):
+            elif not cards.has_fault_since(asked_at):  # a hook that asked after this one knows better
+                cards.note_sound(asked_at)
                 with contextlib.suppress(UnavailableError):  # the next hook asks again
                     self._resume(check, cards)
             cards.save()
         return check
 
-    def _warn(self, check: NodeCheck, cards: FailedCards) -> None:
-        """Log the findings, and the jobs that held the cards that have failed."""
+    def _record_and_log(self, check: NodeCheck, cards: FailedCards) -> None:
+        """Record the cards that have failed and the jobs that held them, and log those with the findings."""
         find_holders = partial(gpu_holders, self._controller, check.config, self._files, self._job)
         cards.note_faults(check.failed_cards, find_holders)
         self._log(f"{REASON_PREFIX}{' '.join(check.findings)} {cards.describe()}".strip())
@@ -135,12 +136,12 @@ class Hook:
         try:
             node = self._node()
         except UnavailableError as error:  # the Prolog must stop its job all the same
-            self._warn(check, cards)
+            self._record_and_log(check, cards)
             self._log(f"could not be drained: {error}")
             return
         cards.catch_up(node, check.asked_at)
         stays_out = STAYS_OUT in node.our_reason or cards.failed_again(check.failed_cards, check.asked_at)
-        self._warn(check, cards)
+        self._record_and_log(check, cards)
         ending = cards.describe(_MAX_JOBS_IN_REASON)
         if stays_out:
             self._log(STAYS_OUT)
@@ -160,7 +161,7 @@ class Hook:
             cards.note_resume(check.asked_at)
             return
         if self._job and not cards.are_out:
-            return
+            return  # the usual Prolog has nothing to note, and so does not call the controller
         node = self._node()
         cards.catch_up(node, check.asked_at)
         if STAYS_OUT in node.our_reason:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Arrangement:
-    """GPUs in `order`, and `gpus_of_tasks`, which has each task's own. A GPU is named by its place before that."""
+    """The GPUs in their new `order`, and each task's own in `gpus_of_tasks`. A GPU is its index in the old order."""
 
     def __init__(self, order: list[int], positions_of_tasks: Sequence[range]) -> None:
         self.order = order
@@ -35,17 +35,22 @@ def arrange(
     """
     ranks = range(len(task_cpus))
     if len(ranks) <= len(gpus):
-        rules = [[range(rank * gpus_per_task, (rank + 1) * gpus_per_task) for rank in ranks]]
+        side_by_side = [range(rank * gpus_per_task, (rank + 1) * gpus_per_task) for rank in ranks]
+        candidates = [side_by_side]
     else:
-        by_neighbours = [rank * len(gpus) // len(ranks) for rank in ranks]
-        by_modulo = [rank % len(gpus) for rank in ranks]
-        rules = [[range(position, position + 1) for position in rule] for rule in (by_neighbours, by_modulo)]
+        by_neighbours = [_only(rank * len(gpus) // len(ranks)) for rank in ranks]
+        by_modulo = [_only(rank % len(gpus)) for rank in ranks]
+        candidates = [by_neighbours, by_modulo]
 
     arrangements = []
-    for positions_of_tasks in rules:
+    for positions_of_tasks in candidates:
         order = _nearest_order(gpus, task_cpus, positions_of_tasks) if may_reorder else list(range(len(gpus)))
         arrangements.append(Arrangement(order, positions_of_tasks))
     return min(arrangements, key=lambda arrangement: _total_distance(gpus, task_cpus, arrangement.gpus_of_tasks))
+
+
+def _only(position: int) -> range:
+    return range(position, position + 1)
 
 
 def _nearest_order(gpus: Sequence[Rings], task_cpus: Sequence[CpuMask], positions: Sequence[range]) -> list[int]:

@@ -17,11 +17,6 @@ from rverify.topology.model import Core, cores_of_threads
 _BINDS_BY_REAL_CORES = Release(23, 11)  # before, slurmd laid the line's cores over the hardware's threads, in order
 
 
-def has_only_cpus(layout: CpuLayout) -> bool:
-    """Return whether a layout is what Slurm makes of a NodeName line that has only CPUs=."""
-    return layout.sockets > 1 and layout.cores_per_socket == 1 and layout.threads == 1
-
-
 def core_ids(indexes: IdSet, layout: CpuLayout, counted: Sequence[Core], release: Release | None) -> IdSet:
     """Return the cores to which slurmd binds a job that holds these core indexes.
 
@@ -29,11 +24,11 @@ def core_ids(indexes: IdSet, layout: CpuLayout, counted: Sequence[Core], release
     reports it.
     """
     thread_count = sum(len(core.pus) for core in counted)
-    counts_threads = 0 < len(counted) < layout.cores and (has_only_cpus(layout) or layout.cpus == thread_count)
+    counts_threads = 0 < len(counted) < layout.cores and (layout.has_only_cpus or layout.cpus == thread_count)
     if not counts_threads:
         return core_indexes_to_ids(indexes, counted)
     # A current slurmd goes thread by thread only if CPUs= has them all. Otherwise it starts again at the first core.
-    has_every_thread = has_only_cpus(layout) and layout.cpus >= thread_count
+    has_every_thread = layout.has_only_cpus and layout.cpus >= thread_count
     if has_every_thread or releases.or_assumed(release) < _BINDS_BY_REAL_CORES:
         return cores_of_threads((index * layout.threads for index in indexes), counted)
     return core_indexes_to_ids(IdSet(index % len(counted) for index in indexes), counted)

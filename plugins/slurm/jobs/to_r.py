@@ -13,7 +13,7 @@ from rverify.base.errors import InputError
 from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf, find_conf
 from rverify.plugins.slurm.jobs import via_pyslurm
-from rverify.plugins.slurm.jobs.cores import core_ids, has_only_cpus
+from rverify.plugins.slurm.jobs.cores import core_ids
 from rverify.plugins.slurm.jobs.nodes import SlurmNode, parse_nodes
 from rverify.plugins.slurm.jobs.records import JobRecord, NodeRecord, Shard, parse_job_records
 from rverify.plugins.slurm.jobs.scontrol import DEFAULT_TIMEOUT, checked_job_id, scontrol
@@ -232,7 +232,7 @@ def _cpu_properties(hosts: Sequence[str], site: Site) -> dict[str, IdSet]:
     ranks_by_property: dict[str, list[int]] = {}
     for rank, host in enumerate(hosts):
         layout = site.layout(host)
-        if layout and has_only_cpus(layout) and host not in site.topologies:
+        if layout and layout.has_only_cpus and host not in site.topologies:
             ranks_by_property.setdefault(f"{SLURM_CPUS_PROPERTY}{layout.cpus}", []).append(rank)
     return {name: IdSet(ranks) for name, ranks in ranks_by_property.items()}
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 
 from rverify.base.text import named_ids, plural
 from rverify.plugins.slurm.slurmd.acceptance import socket_faults
-from rverify.plugins.slurm.slurmd.cpu_layout import core_ids_to_indexes, counted_cores
+from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout, core_ids_to_indexes, counted_cores
 from rverify.plugins.slurm.slurmd.identity import BY_ORDER, MISSING, RECORDED
 from rverify.plugins.slurm.slurmd.node_config import NodeConfig
 from rverify.rspec.idset import IdSet
 from rverify.topology.faults import ERROR, WARNING, Fault
-from rverify.topology.model import LOST, UNHEALTHY, Core, Gpu, Topology
+from rverify.topology.model import LOST, UNHEALTHY, Core, Gpu, Topology, cores_of_threads
 from rverify.verify.health import health_faults
 
 _AMD_MODELS_WITH_PARTITIONS = re.compile("MI[3-9][0-9]{2}|Aqua Vanjaram", re.IGNORECASE)
@@ -106,7 +106,10 @@ def _missing_cpus(config: NodeConfig, topology: Topology, present_cpus: int) -> 
     """Compare the number of CPUs. Like Slurm, compare only the total, since a line may count threads as cores."""
     node = config.node
     if 0 < present_cpus < node.cpus:
-        ids = IdSet(range(len(topology.cores), node.cores))
+        if CpuLayout(node.sockets, node.cores_per_socket, node.threads).has_only_cpus:
+            ids = cores_of_threads(range(_cpu_count(topology.cores), node.cpus), topology.cores)
+        else:
+            ids = IdSet(range(len(topology.cores), node.cores))
         text = f"{node.line.place} has {plural(node.cpus, 'CPU')}, but the node has {present_cpus}."
         severity = WARNING if config.conf.has("slurmdparameters", "config_overrides") else ERROR
         yield Fault("core-missing", severity, ids, text)

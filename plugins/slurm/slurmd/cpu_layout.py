@@ -51,6 +51,11 @@ class CpuLayout(NamedTuple):
         """Return the number of hardware threads, which Slurm calls CPUs."""
         return self.cores * self.threads
 
+    @property
+    def has_only_cpus(self) -> bool:
+        """Return whether this is what Slurm makes of a line that has only CPUs=, whose cores may really be threads."""
+        return self.sockets > 1 and self.cores_per_socket == 1 and self.threads == 1
+
     def __str__(self) -> str:
         return f"Sockets={self.sockets} CoresPerSocket={self.cores_per_socket} ThreadsPerCore={self.threads}"
 

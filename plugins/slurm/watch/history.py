@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
+from math import ceil
 
 from rverify.base.errors import UnavailableError
 from rverify.formats.sacct import SacctJob, parse_sacct
@@ -17,17 +18,22 @@ from rverify.placement.report.history import History, Window
 from rverify.plugins.slurm.jobs.nodes import SlurmNode, parse_nodes
 from rverify.plugins.slurm.jobs.scontrol import run_client, scontrol
 from rverify.plugins.slurm.slurmd.autodetect import is_mig_type
+from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout
+from rverify.topology.model import Topology
 
 _TIMEOUT_SECONDS = 600
 _EARLIEST_TIME = 86400  # sacct reads the time 0 as "not given"
 
 
-def read_history(env: Mapping[str, str], window: Window, with_requests: bool) -> History:
-    """Return the jobs that ran within `window`. `with_requests` adds what it takes to replay each one."""
+def read_history(env: Mapping[str, str], window: Window, with_requests: bool, dumps: Mapping[str, Topology]) -> History:
+    """Return the jobs that ran within `window`.
+
+    `with_requests` adds what it takes to replay each one. `dumps` has the topologies that are known, by host.
+    """
     accounting = parse_sacct(_run_sacct(env, window), "sacct")
     needs_nodes = with_requests or any(map(_needs_node_facts, accounting.jobs))
     nodes = parse_nodes(scontrol(["--all", "show", "node"], env)) if needs_nodes else {}
-    facts_by_host = {host: _facts(node) for host, node in nodes.items()}
+    facts_by_host = {host: _facts(node, dumps) for host, node in nodes.items()}
 
     def facts_of(job: SacctJob) -> NodeFacts:
         return facts_by_host.get(first_host(job.hosts), NodeFacts())
@@ -42,11 +48,21 @@ def _needs_node_facts(job: SacctJob) -> bool:
     return bool(job.held.shards or job.held.mps or (is_untyped and any(map(has_figures, job.steps))))
 
 
-def _facts(node: SlurmNode) -> NodeFacts:
+def _facts(node: SlurmNode, dumps: Mapping[str, Topology]) -> NodeFacts:
     """Describe a node. The shares of a GPU are the node's mean, since sacct does not say which GPU a job was on."""
     gpus = node.gres_count("gpu") or 1
     has_mig = any(is_mig_type(entry.type) for entry in node.gres)
-    return NodeFacts(node.gres_count("shard") / gpus, node.gres_count("mps") / gpus, node.cpus_per_core, has_mig)
+    cpus_per_core = _cpus_per_core(node, dumps)
+    return NodeFacts(node.gres_count("shard") / gpus, node.gres_count("mps") / gpus, cpus_per_core, has_mig)
+
+
+def _cpus_per_core(node: SlurmNode, dumps: Mapping[str, Topology]) -> int:
+    """Return how many of Slurm's CPUs make one of the node's real cores, or 0 if that is not known."""
+    if not CpuLayout(node.sockets, node.cores_per_socket, node.threads).has_only_cpus:
+        return node.cpus_per_core
+    # Slurm takes each CPU for a core here. Only the hardware tells whether they are threads.
+    topology = dumps.get(node.host)
+    return ceil(node.cpus / len(topology.cores)) if topology and topology.cores else 0
 
 
 def _run_sacct(env: Mapping[str, str], window: Window) -> str:

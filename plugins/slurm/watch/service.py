@@ -81,7 +81,9 @@ class SlurmService:
 
     def history(self, window: Window, with_requests: bool) -> History:
         """Return the jobs that ran within `window`, from Slurm's accounting."""
-        return read_history(self._env, window, with_requests)
+        path = find_conf(self._env) if with_requests else None
+        dumps = by_host(_topologies_of_hooks(SlurmConf(path)) if path else None)
+        return read_history(self._env, window, with_requests, dumps)
 
     def _status(self, hosts: str | None, max_jobs: int | None) -> Status:
         reporter, local_readings = self._snapshot()

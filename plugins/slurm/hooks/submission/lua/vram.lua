@@ -143,6 +143,18 @@ local function choose(request, job, pools, target_pools)
     return nil
 end
 
+-- Return the reason if a request for each task could be met for one task, but not for all of the job's.
+local function why_too_many_tasks(request, job, pools)
+    local function need_of_one_task(entry)
+        local need = job.need_of(entry)
+        need.total = 0
+        return need
+    end
+    local shards = choose(request, { need_of = need_of_one_task }, pools, pools)
+    local reason = shards and fit.why_never(pools, { job.need_of(tres.shards_entry(request, shards)) })
+    return reason and string.format("with %s for each task, %s", request.size, reason)
+end
+
 -- Return the shards for a job's request, or nil and the reason. `job` has:
 --   need_of         a function that returns the job's need (see fit.lua) for an entry of the request's list
 --   likely_pools    those of `nodes.likely_pools`, if any
@@ -154,7 +166,7 @@ function vram.shards_for_job(request, job, pools)
     if job.earlier_shards and choose(request, { need_of = job.need_of }, pools, pools) then
         return nil, "it needs shards of another type, and this Slurm cannot change that. Submit the job again"
     end
-    return nil, why_no_shards(request, pools, job.need_of(request))
+    return nil, why_too_many_tasks(request, job, pools) or why_no_shards(request, pools, job.need_of(request))
 end
 
 -- Return the shards for a step on these groups of nodes.
