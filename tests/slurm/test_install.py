@@ -285,3 +285,18 @@ def test_a_setting_of_the_wrong_type_is_refused(site):
     write(settings, settings.read_text().replace('"drain": true', '"drain": "false"'))
     assert hook(site, "prolog", SLURM_JOB_ID="1", SLURM_JOB_GPUS="3").returncode == 0
     assert "drain cannot be 'false'" in (site / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("minors", "is_constrained", "warns"),
+    [("0,1,2", False, False), ("2,0,1", False, True), ("2,0,1", True, False), ("0,1,3", True, True)],
+)
+def test_uninstall_names_the_nodes_whose_masks_need_the_task_prolog(tmp_path, minors, is_constrained, warns):
+    lines = [f"NodeName=g[1-2] Name=gpu File=/dev/nvidia{minor}\n" for minor in minors.split(",")]
+    write(tmp_path / "gres.conf", "".join(lines))
+    write(tmp_path / "cgroup.conf", f"ConstrainDevices={'yes' if is_constrained else 'no'}\n")
+    nodes = "NodeName=g[1-2] Gres=gpu:3\nNodeName=cpu1\n"
+    conf = write(tmp_path / "slurm.conf", f"GresTypes=gpu\nTaskPlugin=task/cgroup\n{nodes}")
+    rverify_slurm("install", conf)
+    assert ("g[1-2]: without the TaskProlog" in rverify_slurm("install", conf, "--uninstall").stderr) == warns
+    assert rverify_slurm("install", conf, "--uninstall").stderr == ""

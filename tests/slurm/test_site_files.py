@@ -453,3 +453,14 @@ def test_the_release_is_that_of_the_installed_slurm(site):
     site.has("SelectTypeParameters=CR_Core,LL_SHARED_GRES")
     lint = slurm_json("lint", site.etc, env={"PATH": str(Path(sinfo).parent)}, status=0 if added else 1)
     assert set(codes(lint)) == (set() if added else {"select-parameter-invalid"})
+
+
+@pytest.mark.parametrize(
+    ("stem", "is_kept"), [("/dev/dri/renderD13", True), ("/opt/gpus/amd", True), ("/dev/dri/card", False)]
+)
+def test_a_guess_replaces_only_a_file_that_is_not_for_computing(site, tmp_path, stem, is_kept):
+    dump = write(tmp_path / "amd.xml", synthesize(Machine(2, 8, 2, cards=[Card(0, "amd"), Card(1, "amd")])))
+    site.has(f"NodeName=g[1-2] {SHAPE} Gres=gpu:2", f"Name=gpu File={stem}[1-2]\n")
+    site.convert(dump=dump)
+    expected = [f"{stem}1", f"{stem}2"] if is_kept else ["/dev/dri/renderD128", "/dev/dri/renderD129"]
+    assert re.findall(r"File=(\S+)", site.text("gres.conf")) == expected

@@ -116,7 +116,9 @@ def _declared_type(gpu: Gpu, device: Device | None, declared: Sequence[GresEntry
 
 
 def _file_fits_vendor(device: Device, gpu: Gpu) -> bool:
-    """Return whether a line has a single file, of the kind that the GPU's driver makes."""
+    """Return whether a line has a single file, of the kind that the GPU's driver makes or of the site's own making."""
     if len(device.files) != 1:
         return False
+    if not device.own_file.startswith("/dev/"):  # a guess in its place need not exist, and slurmd would not start
+        return True
     return device.card_minor is not None if gpu.vendor == "nvidia" else device.has_render_node

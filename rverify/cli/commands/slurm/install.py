@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import click
 
 from rverify.base.errors import InputError
+from rverify.base.text import shortened
 from rverify.binding.nics import MaxHca
 from rverify.cli.commands.installing import install_files, install_options
 from rverify.cli.commands.slurm.options import conf_path
@@ -15,12 +16,14 @@ from rverify.cli.options.common import PATH
 from rverify.cli.options.inputs import topologies_or_live
 from rverify.cli.options.policy import MAX_HCA, warn
 from rverify.formats.policy_file import load_policy
+from rverify.plugins.slurm.conf.hostnames import compress
 from rverify.plugins.slurm.conf.slurm_conf import HOOKS_FILE, SlurmConf
 from rverify.plugins.slurm.hooks.install import hook_files, policy_copy, require_hooks_can_import, unedited_texts
 from rverify.plugins.slurm.hooks.settings import HookSettings
 from rverify.plugins.slurm.hooks.submission.install import PluginFiles, PluginOptions, has_traces
 from rverify.plugins.slurm.hooks.submission.state import state_path
 from rverify.plugins.slurm.hooks.wiring import is_included, settings_path
+from rverify.plugins.slurm.slurmd.numbering import hosts_with_other_numbers
 
 _DEFAULTS = HookSettings()
 
@@ -138,13 +141,23 @@ def install_command(
         files = plugin.files
         unedited = plugin.unedited
         advice = plugin.advice
-    if not uninstall:
+    if uninstall:
+        warn(_lost_renumbering(conf))
+    else:
         warn(_dropped_flags(conf, settings))
         if not job_submit and state_path(conf).exists():
             warn(["the hooks were installed with --job-submit. Give it again to keep it"])
         if include and not is_included(conf):
             advice = f"End slurm.conf with: Include {HOOKS_FILE}\n{advice}"
     install_files(files, dry_run, as_json, advice, unedited)
+
+
+def _lost_renumbering(conf: SlurmConf) -> Iterator[str]:
+    """Yield a warning if some hosts' jobs get the GPUs that Slurm booked only because the TaskProlog sees to it."""
+    if conf.runs_our_task_prolog and (hosts := hosts_with_other_numbers(conf)):
+        effect = "Slurm's masks name other GPUs than it booked, so a job can land on another's"
+        fix = "Let the jobs there end before you copy the files, and follow what `rverify slurm lint` then says"
+        yield f"{shortened(compress(hosts))}: without the TaskProlog, {effect}. {fix}"
 
 
 def _dropped_flags(conf: SlurmConf, settings: HookSettings) -> Iterator[str]:
