@@ -67,7 +67,8 @@ def _is_one_tres_list(text: str) -> bool:
     return len(set(names)) == len(names)
 
 
-_TIME = _Form("-: ", re.compile(r"[0-9][-./0-9]{5,11}([T ][0-9]+:[0-9]+(:[0-9]+)?)?|Unknown|None|").fullmatch)
+_CLOCK = r"[0-9]+:[0-9]+(:[0-9]+)?(Z|[-+][0-9]{4})?"  # SLURM_TIME_FORMAT may add the zone
+_TIME = _Form("-: ", re.compile(rf"[0-9][-./0-9]{{5,11}}([T ]{_CLOCK})?|Unknown|None|").fullmatch)
 _ELAPSED = _Form("-:", re.compile(r"([0-9]+-)?[0-9]+(:[0-9]{2}){1,2}|[-+.0-9Ee]*|INVALID").fullmatch)
 _COUNT = _Form("", re.compile(r"[-+.0-9EeK]*").fullmatch)
 _TRES = _Form(",:/=._-", _is_one_tres_list)
@@ -98,6 +99,8 @@ def read_header(text: str, source: str) -> Header:
     header = _first_header(text)
     if not text.strip():
         raise InputError(f"the file is empty. Make it with: {COMMAND}", source)
+    if header is None and text.lstrip().startswith("{"):
+        raise InputError(f"this is JSON, and only the output of sacct -P is read. Make it with: {COMMAND}", source)
     if header is None:
         raise InputError(f"the header is missing, so the columns are unknown. Leave out -n: {COMMAND}", source, 1)
     headings, following = [*text.split("\n", header.line + 1), ""][header.line - 1 : header.line + 1]

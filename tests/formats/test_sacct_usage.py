@@ -195,3 +195,13 @@ def test_a_saved_file_becomes_a_job_list_or_a_plot():
     assert [entry.get("gpus") for entry in json.loads(job_list.stdout)["jobs"]] == [4, 1, 2, 8, None]
     assert "Slurm's CPUs are written as cores for 5 jobs" in job_list.stderr
     assert "biology: 40.0h" in usage(CLUSTER, "--by", "account", "--svg").stdout
+
+
+def test_a_time_with_its_zone_is_read_beside_a_name_that_holds_the_delimiter():
+    row = "1|a|b|2026-03-01T09:00:00+0100|60|cpu=1,gres/gpu=1"
+    (read,) = parse_sacct(f"JobID|JobName|Start|Elapsed|AllocTRES\n{row}\n", "saved").jobs
+    assert read.start == T0
+
+
+def test_the_output_of_sacct_json_is_refused_for_what_it_is():
+    assert "this is JSON" in usage(['  "jobs": []', "}"], head="{", status=2).stderr
