@@ -300,3 +300,18 @@ def test_uninstall_names_the_nodes_whose_masks_need_the_task_prolog(tmp_path, mi
     rverify_slurm("install", conf)
     assert ("g[1-2]: without the TaskProlog" in rverify_slurm("install", conf, "--uninstall").stderr) == warns
     assert rverify_slurm("install", conf, "--uninstall").stderr == ""
+
+
+def test_users_can_run_the_task_prolog_whatever_the_admins_umask(tmp_path):
+    conf = write(tmp_path / "slurm.conf", "NodeName=cpu1\n")
+    umask = os.umask(0o077)
+    try:
+        rverify_slurm("install", conf)
+    finally:
+        os.umask(umask)
+    assert (tmp_path / "rverify").stat().st_mode & 0o777 == 0o755
+    assert "only some users" not in rverify_slurm("lint", conf).stdout
+    for path in (tmp_path / "rverify", tmp_path / "rverify/task-prolog"):
+        path.chmod(0o750)
+        assert f"only some users can run {tmp_path}/rverify/task-prolog" in rverify_slurm("lint", conf).stdout
+        path.chmod(0o755)

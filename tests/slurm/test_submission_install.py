@@ -279,3 +279,15 @@ def test_lint_finds_what_is_missing_unloaded_or_out_of_date(site):
     (site / "rverify/submission.json").unlink()
     (site / "cli_filter.lua").unlink()
     assert "sbatch, salloc and srun fail" in findings(site)["hook-missing"]
+
+
+def test_a_sites_private_script_stays_private(site):
+    append(site / "slurm.conf", "JobSubmitPlugins=lua\n")
+    script = site / "job_submit.lua"
+    append(script, SCRIPT)  # it starts with #!
+    script.chmod(0o600)
+    install(site)
+    assert script.stat().st_mode & 0o777 == 0o600
+    assert install(site).stdout == "nothing to change\n"
+    install(site, "--uninstall")
+    assert script.stat().st_mode & 0o777 == 0o600

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -82,6 +83,15 @@ def _missing_scripts(conf: SlurmConf, folder: Path) -> Iterator[Fault]:
             if script == folder / name and not os.access(script, os.X_OK):
                 effect = "every job drains its node" if key in _PROLOG_AND_EPILOG else "it fails"
                 yield line.fault("hook-missing", f"{script} is gone or not executable, so {effect}. {_REINSTALL}.")
+            elif script == folder / name and key == "TaskProlog" and not _is_open_to_all(script):
+                text = f"only some users can run {script}, and the tasks of all others fail"
+                yield line.fault("hook-missing", f"{text}. Run: chmod 755 {folder} {script}", WARNING)
+
+
+def _is_open_to_all(script: Path) -> bool:
+    """Tell whether any user can run a script and enter its folder. A copy made under a strict umask fails this."""
+    read_and_run = stat.S_IROTH | stat.S_IXOTH
+    return script.stat().st_mode & read_and_run == read_and_run and bool(script.parent.stat().st_mode & stat.S_IXOTH)
 
 
 def _our_lines(conf: SlurmConf, key: str) -> list[Line]:

@@ -97,7 +97,7 @@ def _planned_change(path: Path, text: str | None, unchanged: str | None) -> File
     if old is None:
         return FileChange(path, "keep" if text is None else "create", None)
     if old == text:
-        cannot_run = _is_script(old) and not path.stat().st_mode & stat.S_IXUSR
+        cannot_run = _is_script(path, old) and not path.stat().st_mode & stat.S_IXUSR
         return FileChange(path, "update" if cannot_run else "keep", None)
     backup = None if old == unchanged else _free_backup_name(path)
     return FileChange(path, "remove" if text is None else "update", backup)
@@ -109,8 +109,9 @@ def _text_of(path: Path) -> str | None:
         return path.read_bytes().decode(errors="surrogateescape") if path.exists() else None
 
 
-def _is_script(text: str) -> bool:
-    return text.startswith("#!/")
+def _is_script(path: Path, text: str) -> bool:
+    """Tell whether a file must be executable. A daemon only reads Lua, even if the site has begun it with #!."""
+    return text.startswith("#!/") and path.suffix != ".lua"
 
 
 def _free_backup_name(path: Path) -> Path:
@@ -138,14 +139,22 @@ def _write(path: Path, text: str | None) -> None:
             path.unlink()
         return
     with _explained("make it", path.parent):
-        path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        _make_folder(path.parent)
     old = path.stat() if path.exists() else None
-    if _is_script(text):
+    if _is_script(path, text):
         write_atomic(path, text, 0o755)
     else:
         write_atomic(path, text, None if old else 0o644)
     if old:
         _give_owner(path, old)
+
+
+def _make_folder(folder: Path) -> None:
+    """Make any missing folders, open to all whatever the umask, since jobs run our scripts as their users."""
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir()
+        folder.chmod(0o755)
 
 
 def _give_owner(path: Path, old: os.stat_result) -> None:
