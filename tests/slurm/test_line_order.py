@@ -176,6 +176,13 @@ def test_autodetect_is_offered_and_can_be_turned_on_and_off_again(tmp_path):
     assert "NodeName=n1 AutoDetect=off" in site.text()
 
 
+@pytest.mark.parametrize(("release", "is_far"), [("22.05", True), ("23.11", False)])
+def test_gres_conf_and_lint_agree_on_the_tasks_under_autodetect(tmp_path, release, is_far):
+    site = Site(tmp_path, SCRAMBLED, BOUND, HOOKED, release=release)
+    assert ("2 of 8 tasks" in site.gres_conf("--autodetect")) == is_far
+    assert ("tasks-far-from-gpus" in site.findings("--topology", SCRAMBLED)) == is_far
+
+
 @pytest.mark.parametrize("release", ["22.05", "24.11"])
 def test_the_autodetect_form_of_mig_instances_passes_lint(tmp_path, release):
     site = Site(tmp_path, xml("mig"), BOUND, HOOKED, BLOCK, release=release)

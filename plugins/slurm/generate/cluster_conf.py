@@ -202,7 +202,8 @@ class ClusterConf:
         kept_shared_gres = ["mps"] if node.policy_sets_shards else SHARED_GRES
         gpu_types = {offered.type for offered in offer.gpus}
         require_shares_fit(site, host, kept_shared_gres, node.shareable_files, gpu_types)
-        warnings = [*node.warnings, *autodetect.warnings, *locality_advice(offer, sockets, site, release)]
+        advice = locality_advice(offer, sockets, site, release, node.has_autodetect)
+        warnings = [*node.warnings, *autodetect.warnings, *advice]
         if change := order_change(site, offer, release):
             warnings.append(f"{change}. Let the jobs end before Slurm reads the new files")
         return node._replace(warnings=tuple(warnings), changes_order=bool(change))

@@ -5,7 +5,7 @@ Each of these affects other jobs too, so `gres-conf` names them in its warnings,
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rverify.plugins.slurm.conf import releases
 from rverify.plugins.slurm.conf.releases import Release
@@ -17,10 +17,12 @@ from rverify.plugins.slurm.slurmd.offer import NodeOffer
 from rverify.rspec.idset import IdSet
 
 
-def locality_advice(offer: NodeOffer, sockets: Sockets, site: SlurmConf, release: Release | None) -> Iterator[str]:
+def locality_advice(
+    offer: NodeOffer, sockets: Sockets, site: SlurmConf, release: Release | None, has_autodetect: bool
+) -> Iterator[str]:
     """Yield the advice for one node. It has none if all of its GPUs are next to the same cores."""
     layout = sockets.layout()
-    gpus = _dealt_gpus(offer, sockets, release)
+    gpus = _dealt_gpus(offer, sockets, release, has_autodetect)
     local_cores = {gpu.local_cores for gpu in gpus}
     if layout is None or not all(local_cores) or len(local_cores) < 2:
         return
@@ -42,12 +44,14 @@ def locality_advice(offer: NodeOffer, sockets: Sockets, site: SlurmConf, release
         yield "tasks stay next to their GPU only with task/affinity in TaskPlugin, which binds every job's tasks"
 
 
-def _dealt_gpus(offer: NodeOffer, sockets: Sockets, release: Release | None) -> list[DealtGpu]:
+def _dealt_gpus(offer: NodeOffer, sockets: Sockets, release: Release | None, has_autodetect: bool) -> list[DealtGpu]:
     """Return the GPUs in the order of their lines. A release that is not known is taken to deal in that order."""
-    looks_at_cores = release is not None and release >= releases.NEAREST_GPU_FOR_EACH_TASK
-    cores = cores_by_id(offer, sockets) if looks_at_cores else {}
-    gpus = [offered.gpu for offered in offer.gpus]
-    return [DealtGpu(core_ids_to_indexes(gpu.cores, sockets.cores), cores.get(gpu.id, IdSet())) for gpu in gpus]
+    local_cores = {offered.gpu.id: core_ids_to_indexes(offered.gpu.cores, sockets.cores) for offered in offer.gpus}
+    preferred_by: Mapping[int, IdSet] = {}
+    if release is not None and release >= releases.NEAREST_GPU_FOR_EACH_TASK:
+        # AutoDetect takes Cores= from the driver.
+        preferred_by = local_cores if has_autodetect else cores_by_id(offer, sockets)
+    return [DealtGpu(cores, preferred_by.get(gpu_id, IdSet())) for gpu_id, cores in local_cores.items()]
 
 
 def _cause_of_order(offer: NodeOffer) -> str:
