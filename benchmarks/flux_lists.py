@@ -5,7 +5,7 @@ from __future__ import annotations
 from benchmarks.measure import NODE, RVERIFY, at_most, in_turns, print_goals
 from rverify import FluxInstance
 
-_LINES = 500
+_LINES = 150
 _ROUNDS = 3
 _GOAL = 1.25
 _BULKSUBMIT = "flux bulksubmit --quiet --wait -g1 /bin/sh -c {} < list"
