@@ -154,6 +154,42 @@ def test_a_line_that_was_run_again_alone_is_not_run_again_with_its_list(machine)
 
 
 @pytest.mark.stress
+@pytest.mark.stress
+def test_a_job_can_follow_a_list_whose_failed_line_was_run_again_alone(machine):
+    box = machine
+    line = f"test -e fixed && {{ {box.until('go')}; echo line >> ran; }}"
+    whole_list = box.run("--detach", "--each", write(box.folder / "list", line)).stdout.strip()
+    follower = box.detach("-g", 0, "--after", whole_list, script="echo follower >> ran")
+    box.do("wait", follower, status=143)
+    box.open("fixed")
+    (new_line,) = rerun(box, 1)
+    (new_follower,) = rerun(box, follower)
+    assert [job["after"] for job in box.ask("jobs")["jobs"]] == [[], [new_line]]
+    box.open("go")
+    box.do("wait", new_follower)
+    assert lines_of(box.folder / "ran") == ["line", "follower"]
+
+
+@pytest.mark.stress
+def test_in_a_group_a_job_follows_anothers_rerun_and_the_admin_can_cancel_an_interrupted_job(lab):
+    lab.init({})
+    env = {MARK: str(lab.folder)}
+    script = "touch up; until [ -e go ]; do sleep 0.1; done"
+    lab.do(lab.user1, "run", "--detach", "--", "sh", "-c", script, env=env)
+    for name in ("kept", "dropped"):
+        lab.do(lab.user2, "run", "--detach", "--after", 1, "--", "touch", name, env=env)
+    wait_until((lab.work / "up").exists)
+    crash(lab.folder, signal.SIGTERM)
+    lab.do(lab.user1, "cancel", 3, status=2)
+    assert lab.do(lab.admin, "cancel", 3).stderr == ""
+    (first,) = lab.do(lab.user1, "rerun", "--interrupted").stdout.split()
+    (second,) = lab.do(lab.user2, "rerun", "--interrupted").stdout.split()
+    jobs = {job["id"]: job for job in json.loads(lab.do(lab.admin, "jobs", "--all", "--json").stdout)["jobs"]}
+    assert (jobs["3"]["state"], jobs[second]["rerun_of"], jobs[second]["after"]) == ("cancelled", "2", [first])
+    (lab.work / "go").touch()
+    lab.do(lab.user2, "wait", second)
+
+
 def test_a_job_does_not_keep_the_gpus_of_an_allocation_that_is_over(box):
     in_flux = {"FLUX_URI": "local:///gone", "FLUX_JOB_ID": "f1", "CUDA_VISIBLE_DEVICES": "1"}
     box.run("--", "sh", "-c", 'echo "$FLUX_JOB_ID/$CUDA_VISIBLE_DEVICES"; false', env=in_flux, status=1)

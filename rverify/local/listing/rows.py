@@ -103,7 +103,7 @@ def _row_of(directory: StateDirectory, record: JobRecord, alive: Container[str])
     outcome = record.outcome
     end = None
     if outcome and not (is_alive and _has_left_processes(directory, record)):
-        state = outcome.state
+        state = files.final_state(record)
         end = outcome.end
     elif not is_alive:
         state = files.state_without_outcome(record)

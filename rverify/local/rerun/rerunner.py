@@ -16,7 +16,8 @@ from rverify.local.ledger.admin import view_as_stored
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.listing.rows import current_row, list_jobs, live_jobs
 from rverify.local.rerun.launch import launch
-from rverify.local.rerun.successors import latest_run, lines_left
+from rverify.local.rerun.successors import jobs_to_wait_for, latest_run, lines_left
+from rverify.local.store.cancel_requests import CancelRequest, is_cancel_requested
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import JobRecord, Outcome
 from rverify.local.store.list_files import line_of
@@ -77,7 +78,7 @@ class Rerunner:
 
     def _parent_in_charge(self, job: JobHandle, record: JobRecord) -> JobHandle | None:
         """Return the job that submitted this one, if it would do so again, or has dealt with its end."""
-        parent = self._find(record.parent or record.id.rpartition(".")[0])
+        parent = self._find(_parent_id(record))
         if parent is None or parent.record is None or parent.record.kind == "lease":
             return None
         is_detached = job.directory.job_files.exists(job.id, "log")
@@ -97,7 +98,8 @@ class Rerunner:
             return
         for dependency_id in job.record.after if job.record else ():
             if dependency := self._find(dependency_id):
-                yield from self._queue_with_dependencies(latest_run(self._directory, dependency).id)
+                for awaited in jobs_to_wait_for(self._directory, dependency):
+                    yield from self._queue_with_dependencies(awaited.id)
         try:
             new_id = self._queue(job)
         except InputError as error:
@@ -169,20 +171,20 @@ class Rerunner:
                         f"To run it all the same: rverify rerun {job.id}"
                     )
                 continue
-            latest = latest_run(self._directory, dependency)
-            state = _state_of(latest)
-            if latest.id in self._queued:
-                after.append(latest.id)
-            elif "done" in (_state_of(dependency), state):
-                continue
-            elif state in ACTIVE_STATES:
-                after.append(latest.id)
-            elif self._are_named or state == "interrupted":
-                raise InputError(f"it runs after job {latest.id}, whose state is {state}. Queue that again first")
-            else:
-                warn(f"it is cancelled, since it runs after job {latest.id}, whose state is {state}")
-                give_up(job)
-                return None
+            for awaited in jobs_to_wait_for(self._directory, dependency):
+                state = _state_of(awaited)
+                if awaited.id in self._queued:
+                    after.append(awaited.id)
+                elif "done" in (_state_of(dependency), state):
+                    continue
+                elif state in ACTIVE_STATES:
+                    after.append(awaited.id)
+                elif self._are_named or state == "interrupted":
+                    raise InputError(f"it runs after job {awaited.id}, whose state is {state}. Queue that again first")
+                else:
+                    warn(f"it is cancelled, since it runs after job {awaited.id}, whose state is {state}")
+                    give_up(job)
+                    return None
         return after
 
     def _find(self, job_id: str) -> JobHandle | None:
@@ -193,10 +195,13 @@ class Rerunner:
 
 
 def give_up(job: JobHandle) -> bool:
-    """Make an interrupted job of the caller's a cancelled one, and return whether it was such a job."""
+    """Make an interrupted job a cancelled one, and return whether it was such a job. The caller may cancel it."""
     record = job.record
-    if record is None or record.user != os.geteuid() or _state_of(job) != "interrupted":
+    if record is None or _state_of(job) != "interrupted":
         return False
+    if record.user != os.geteuid():  # only its user can write its record
+        CancelRequest(job.directory.layout, record).close()
+        return is_cancel_requested(job.directory.layout, record)
     files = job.directory.job_files
     last_alive = files.modified(job.id)
     files.write(record._replace(outcome=Outcome("cancelled", EXIT_CANCELLED, record.start, last_alive)))
@@ -207,7 +212,14 @@ def give_up(job: JobHandle) -> bool:
 def _state_of(job: JobHandle) -> str:
     if job.record is None:
         return "running"  # or it would not have been found
-    return job.record.outcome.state if job.record.outcome else current_row(job.directory, job.record).state
+    if job.record.outcome:
+        return job.directory.job_files.final_state(job.record)
+    return current_row(job.directory, job.record).state
+
+
+def _parent_id(record: JobRecord) -> str:
+    """Return the id of the job that submitted this one, or an empty string."""
+    return record.parent or record.id.rpartition(".")[0]
 
 
 def _forget_saved_run(job: JobHandle) -> None:
@@ -221,6 +233,9 @@ def _why_not_saved(record: JobRecord) -> str:
         return "an earlier release ran it, and did not store its environment"
     if record.list_id:
         return f"its list, job {record.list_id}, keeps no environment: it was queued again, or succeeded a day ago"
+    has_succeeded = record.outcome is not None and record.outcome.state == "done"
+    if _parent_id(record) and not has_succeeded:
+        return f"it was left to job {_parent_id(record)}, which submitted it, and its environment is no longer stored"
     return "its environment is no longer stored. That of a job that succeeded is kept for a day"
 
 

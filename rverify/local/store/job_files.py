@@ -69,6 +69,12 @@ class JobFiles:
         """Return the state of a job that is gone and has no outcome: `interrupted`, unless someone has cancelled it."""
         return "cancelled" if record and is_cancel_requested(self._layout, record) else "interrupted"
 
+    def final_state(self, record: JobRecord) -> str:
+        """Return the state of a job that is gone or has an outcome. An interrupted one can be cancelled later."""
+        if record.outcome and record.outcome.state != "interrupted":
+            return record.outcome.state
+        return self.state_without_outcome(record)
+
     def job_ids(self, uid: int, suffix: str = "json") -> list[str]:
         """Return a user's jobs that have this file, the oldest first."""
         ending = f".{suffix}"

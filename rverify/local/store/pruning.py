@@ -97,5 +97,4 @@ def _expired_environments(files: JobFiles, last_pruned: float) -> Iterator[str]:
 
 def _awaits_rerun(files: JobFiles, record: JobRecord) -> bool:
     """Return whether a job was interrupted, and can still be queued again. It is kept however long that takes."""
-    state = record.outcome.state if record.outcome else files.state_without_outcome(record)
-    return state == "interrupted" and files.exists(record.id, "run")
+    return files.final_state(record) == "interrupted" and files.exists(record.id, "run")

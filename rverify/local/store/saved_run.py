@@ -54,7 +54,7 @@ class RerunOf(NamedTuple):
 
     def claim(self, new_id: str, new_files: JobFiles) -> None:
         """Name the job that takes this one's place, or raise AlreadyRerunError. The caller holds the ledger's lock."""
-        claimed_id = self.claimed_id()
+        claimed_id = self.claimed_id(os.geteuid())
         if claimed_id and self.is_rerun_as(new_files.read(claimed_id, os.geteuid())):
             raise AlreadyRerunError(self.job_id, claimed_id)
         replace_file(self.job_files.path(self.job_id, "rerun"), new_id.encode(), 0o644, durable=True)
@@ -64,10 +64,10 @@ class RerunOf(NamedTuple):
         """Delete this job's saved run. Call it once the new job's own copy is on the disk."""
         discard_file(self.job_files.path(self.job_id, "run"))
 
-    def claimed_id(self) -> str | None:
-        """Return the id that the last rerun meant to give the new job. Check that job with `is_rerun_as`."""
+    def claimed_id(self, uid: int) -> str | None:
+        """Return the id that this user's last rerun meant to give the new job. Check that job with `is_rerun_as`."""
         with contextlib.suppress(OSError, ValueError):
-            return (read_regular(self.job_files.path(self.job_id, "rerun"), os.geteuid()) or b"").decode() or None
+            return (read_regular(self.job_files.path(self.job_id, "rerun", uid), uid) or b"").decode() or None
         return None
 
     def is_rerun_as(self, record: JobRecord | None) -> bool:
