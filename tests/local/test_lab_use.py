@@ -1,0 +1,27 @@
+"""What a job or a list of `run` shows and does where it meets a terminal, a shell's habits or a plain locale."""
+
+import os
+import pty
+import subprocess
+
+import pytest
+from support import wait_until, write
+
+from rverify.base.atomic import create_file
+
+
+def states(box):
+    return {job["name"]: job["state"] for job in box.ask("jobs", "--all")["jobs"]}
+
+
+@pytest.mark.stress
+def test_the_progress_of_a_list_does_not_garble_its_output_on_a_terminal(box):
+    terminal, device = pty.openpty()
+    commands = write(box.folder / "list", f"{box.until('go')}; echo out")
+    runner = box.spawn("--each", commands, stdin=subprocess.DEVNULL, stdout=device, stderr=device)
+    os.close(device)
+    with open(terminal, "rb", buffering=0) as screen:
+        assert screen.readline() == b"rverify: 0 succeeded, 0 failed, 1 remaining\r\n"
+        box.open("go")
+        assert screen.readline() == b"out\r\n"
+        assert runner.wait(30) == 0
