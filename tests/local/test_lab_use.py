@@ -25,3 +25,13 @@ def test_the_progress_of_a_list_does_not_garble_its_output_on_a_terminal(box):
         box.open("go")
         assert screen.readline() == b"out\r\n"
         assert runner.wait(30) == 0
+
+
+def test_a_list_is_pending_until_its_first_line_starts(box):
+    first = box.detach(script=box.until("first"))
+    box.run("--detach", "--after", first, "--each", write(box.folder / "list", box.until("line")))
+    assert states(box)["list"] == "pending"
+    assert f"(after {first}; 0 done, 0 failed, 1 left) --each" in box.do("jobs").stdout
+    box.open("first")
+    box.await_up("line")
+    assert states(box)["list"] == "running"

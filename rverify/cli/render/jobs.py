@@ -74,11 +74,11 @@ def _with_tilde(directory: str | None, home: str) -> str | None:
 
 def _command_text(job: JobRow) -> str:
     """Return a job's command. Before it comes what is left of a list, or what a job waits for."""
-    if job.lines:
-        counts = job.lines
-        return f"({counts.succeeded:,} done, {counts.failed:,} failed, {counts.remaining:,} left) {job.command}"
+    notes = []
     if job.after and job.state == "pending":
-        return f"(after {','.join(job.after)}) {job.command}"
+        notes.append(f"after {','.join(job.after)}")
+    if counts := job.lines:
+        notes.append(f"{counts.succeeded:,} done, {counts.failed:,} failed, {counts.remaining:,} left")
     if job.kind == "lease":
-        return f"(lease) {job.command}"
-    return job.command
+        notes.append("lease")
+    return f"({'; '.join(notes)}) {job.command}" if notes else job.command

@@ -108,7 +108,7 @@ def _row_of(directory: StateDirectory, record: JobRecord, alive: Container[str])
     elif not is_alive:
         state = files.state_without_outcome(record)
         end = max(files.modified(record.id, "json", record.user), record.start or 0)
-    elif record.start is None and record.kind != "list":
+    elif record.start is None:
         state = "pending"
     else:
         state = "running"
@@ -131,17 +131,12 @@ def _row_of(directory: StateDirectory, record: JobRecord, alive: Container[str])
         list_id=record.list_id,
         rerun_of=record.rerun_of,
     )
-    return _with_progress(directory, record, row) if record.kind == "list" else row
+    return row._replace(lines=line_counts(files, record)) if record.kind == "list" else row
 
 
 def _has_left_processes(directory: StateDirectory, record: JobRecord) -> bool:
     """Return whether a job whose command has ended still holds its GPUs, for a process that it has left running."""
     return any(process.is_alive for process in directory.pipes.read_processes(record.id))
-
-
-def _with_progress(directory: StateDirectory, record: JobRecord, row: JobRow) -> JobRow:
-    """Add the counts of a list's lines. A list holds nothing itself, so it runs from its submission."""
-    return row._replace(lines=line_counts(directory.job_files, record), start=row.start or row.submitted)
 
 
 def _completed(directory: StateDirectory, rows: list[JobRow]) -> list[JobRow]:
