@@ -52,7 +52,7 @@ class Runner:
         self._jobs = client.jobs
         self._list = running_list
         self._is_detached = is_detached
-        self._supervisor = Supervisor(is_list=running_list is not None)
+        self._supervisor = Supervisor(is_list=running_list is not None, is_detached=is_detached)
         self._commands = self._supervisor.commands
         self._runs = JobRuns(client, self._supervisor, on_outcome)
         self._saw_keyboard = False
@@ -228,6 +228,8 @@ class Runner:
             self._supervisor.suspend()
         if number not in FORWARDED_SIGNALS:
             return
+        if self._is_detached and not self._list and self._supervisor.is_from_a_job(received):
+            return  # a script that cleans up with `kill 0` reaches this process too, since it leads the group
         is_ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is under nohup
         if not is_ignored and (state := self._state_imposed_by(received)):
             self._end_all(received, state)

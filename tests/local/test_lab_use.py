@@ -35,3 +35,15 @@ def test_a_list_is_pending_until_its_first_line_starts(box):
     box.open("first")
     box.await_up("line")
     assert states(box)["list"] == "running"
+
+
+@pytest.mark.stress
+def test_a_script_that_cleans_up_with_kill_0_is_not_interrupted_and_ends_no_other_line(box):
+    cleans_up = "trap '' TERM; kill 0"
+    tried = box.folder / "tried"
+    box.do("wait", box.detach("--retries", 1, script=f"{cleans_up}; test -e {tried} || {{ touch {tried}; false; }}"))
+    commands = write(box.folder / "list", f"{box.until('go')}\n{cleans_up}\n")
+    whole_list = box.run("--detach", "--each", commands).stdout.strip()
+    wait_until(lambda: states(box).get("list:2") not in (None, "pending", "running"))
+    box.open("go")
+    box.do("wait", whole_list)

@@ -13,7 +13,7 @@ from math import inf
 from rverify.local.supervise import terminal
 from rverify.local.supervise.orphans import Orphans
 from rverify.local.supervise.spawn import FORWARDED_SIGNALS, KEYBOARD_SIGNALS, block_signals, spawn
-from rverify.local.system.marks import job_processes, mark_children, marked_processes
+from rverify.local.system.marks import job_processes, mark_children, marked_processes, marks_on
 from rverify.local.system.processes import Process, clock_tick
 from rverify.local.system.signalling import signal_together
 
@@ -46,13 +46,16 @@ class Supervisor:
     Creating one permanently blocks the signals that it waits for. With `is_list`, each command is one of many.
     """
 
-    def __init__(self, *, is_list: bool) -> None:
+    def __init__(self, *, is_list: bool, is_detached: bool) -> None:
         self.commands: dict[str, RunningCommand] = {}  # by job id
         self._is_list = is_list
         self._pid = os.getpid()
         self._watched = FORWARDED_SIGNALS | {signal.SIGCHLD, signal.SIGIO}
-        self._uses_process_groups = is_list and terminal.has_terminal()
-        if self._uses_process_groups:
+        has_terminal = is_list and terminal.has_terminal()
+        # In a group of its own, a line that cleans up with `kill 0` ends no other line. But a caller that is no
+        # terminal may signal the list's group, and expect that to reach the lines.
+        self._uses_process_groups = has_terminal or (is_list and is_detached)
+        if has_terminal:
             self._watched |= {signal.SIGTSTP}
             terminal.prepare_background_groups()
         self._inherited_mask = block_signals(self._watched)
@@ -97,6 +100,11 @@ class Supervisor:
         """Yield and consume the pending signals among those that are forwarded."""
         while received := signal.sigtimedwait(FORWARDED_SIGNALS, 0):
             yield received
+
+    def is_from_a_job(self, received: signal.struct_siginfo) -> bool:
+        """Return whether one of the commands, or a process that it started, has sent a signal."""
+        marks = marks_on(received.si_pid)
+        return any(command.mark in marks or command.pid == received.si_pid for command in self.commands.values())
 
     def reap(self) -> dict[str, int]:
         """Reap every child that has exited, and return the wait status of each command among them, by job id."""
