@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
 import os
@@ -29,8 +30,21 @@ def _escape_unencodable_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+def _undo_locale_coercion() -> None:
+    """Take back the LC_CTYPE that Python sets in the C locale (PEP 538). It would change what a job's `sed` does."""
+    if os.environ.get("LC_CTYPE") not in ("C.UTF-8", "C.utf8", "UTF-8"):
+        return
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        at_start = file.read().split(b"\0")
+        del os.environ["LC_CTYPE"]
+        for name, _, value in (variable.partition(b"=") for variable in at_start):
+            if name == b"LC_CTYPE":
+                os.environb[name] = value
+
+
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
+    _undo_locale_coercion()
     _escape_unencodable_output()
     # Imports are most of a short command's time, and make no garbage. So the collector is off while they run, and
     # `gc.freeze` hides their objects from later collections, including the one at exit.

@@ -7,8 +7,6 @@ import subprocess
 import pytest
 from support import wait_until, write
 
-from rverify.base.atomic import create_file
-
 
 def states(box):
     return {job["name"]: job["state"] for job in box.ask("jobs", "--all")["jobs"]}
@@ -47,3 +45,12 @@ def test_a_script_that_cleans_up_with_kill_0_is_not_interrupted_and_ends_no_othe
     wait_until(lambda: states(box).get("list:2") not in (None, "pending", "running"))
     box.open("go")
     box.do("wait", whole_list)
+
+
+@pytest.mark.parametrize("given", [None, "C", "C.UTF-8"])
+def test_a_job_in_the_c_locale_gets_no_other_from_python(box, monkeypatch, given):
+    for name in ("LC_ALL", "LC_CTYPE", "LANG"):
+        monkeypatch.delenv(name, raising=False)
+    if given:
+        monkeypatch.setenv("LC_CTYPE", given)
+    assert box.run("--", "sh", "-c", "echo ${LC_CTYPE-None}").stdout == f"{given}\n"
