@@ -72,7 +72,9 @@ def create_file(
             os.fchmod(descriptor, mode)
         if durable:
             os.fsync(descriptor)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OSError):
+            error.filename = os.fspath(path)  # a failed write names no file, and the user must know which disk is full
         discard_file(path, dir_fd)
         raise
     finally:

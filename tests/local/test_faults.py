@@ -108,7 +108,7 @@ mkdir disk; mount -t tmpfs -o size=1m,mode=700 none disk
 export RVERIFY_STATE_DIR=$PWD/disk/state
 job=$($R run --topology $XML --detach -- sh -c 'until [ -e go ]; do sleep 0.1; done; exit 6')
 $R run -- sh -c 'cat /dev/zero > disk/fill; exit 7' 2>> disk/errors; echo "run $?"
-$R run -- true 2>&1 | grep -c 'No space left'
+$R run -- true 2>&1 | grep -c 'No space left.*disk/state'
 $R status | grep -c -e '1 running' -e 'cannot be written'
 touch go; $R wait $job; echo "wait $?"
 until mount -o remount,ro disk 2>/dev/null; do sleep 0.1; done
