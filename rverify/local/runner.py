@@ -19,7 +19,7 @@ from rverify.local.client.enclosing_job import is_sent_to_end_enclosing_job
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.job_runs import JobRuns, Stop
 from rverify.local.ledger.own_jobs import OwnJob
-from rverify.local.supervise.background import daemonize
+from rverify.local.supervise.background import daemonize, is_output_closed
 from rverify.local.supervise.shutdown import is_shutdown
 from rverify.local.supervise.spawn import FORWARDED_SIGNALS, Exit, exit_of, is_from_keyboard
 from rverify.local.supervise.supervisor import Supervisor
@@ -171,6 +171,10 @@ class Runner:
             self._handle_pending_signals()  # a signal to the whole process group may be why they exited
         for job_id, wait_status in wait_statuses.items():
             ended = exit_of(wait_status, self._saw_keyboard)
+            if self._list and ended.status == 128 + signal.SIGPIPE and is_output_closed():
+                # As after `| head`: each further line would die at its first output.
+                self._start_no_more(Stop(signal.SIGPIPE))
+                self._empty_queue(signal.SIGPIPE)
             self._runs.note_exit(self._jobs.by_id[job_id], ended, self._commands[job_id].ending)
         self._runs.follow_processes()
 

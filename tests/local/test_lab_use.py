@@ -54,3 +54,14 @@ def test_a_job_in_the_c_locale_gets_no_other_from_python(box, monkeypatch, given
     if given:
         monkeypatch.setenv("LC_CTYPE", given)
     assert box.run("--", "sh", "-c", "echo ${LC_CTYPE-None}").stdout == f"{given}\n"
+
+
+def test_a_list_starts_no_more_lines_once_nobody_reads_its_output(box):
+    box.init("--gpus", 0)
+    commands = write(box.folder / "list", "exit 141\n" + f"echo read; {box.until('go')}; echo lost\n" * 3)
+    runner = box.spawn("--each", commands, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert runner.stdout.readline() == "read\n"
+    runner.stdout.close()
+    box.open("go")
+    assert runner.wait(30) == 141
+    assert "0 of 4 jobs succeeded, 2 failed, 2 not run" in runner.stderr.read()

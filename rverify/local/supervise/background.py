@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 from typing import NoReturn
 
@@ -43,6 +44,13 @@ def daemonize() -> None:
 def close_stdin() -> None:
     """Replace standard input with /dev/null."""
     _redirect(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def is_output_closed() -> bool:
+    """Return whether standard output is a pipe whose reader has gone."""
+    poller = select.poll()
+    poller.register(1, select.POLLERR)
+    return any(events & select.POLLERR for _, events in poller.poll(0))
 
 
 def _exit_once_released(child: int, reader: int) -> NoReturn:
