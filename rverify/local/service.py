@@ -84,6 +84,7 @@ class LocalService:
         if name == "undrain" and not has_ledger(self._path):
             _start_ledger_for_card_errors(self._path)
         self._ledger.directory.require_owner()
+        _require_no_list(self._ledger.directory, str(arguments.get("job", "")))
         _replace_leftover_node(self._ledger)
         return reply_of(admin.apply_command(self._ledger, read_command(name, arguments)))
 
@@ -129,6 +130,13 @@ class LocalService:
             return self._ledger
         outermost_node = StateDirectory(directory.origin).json_files.read_setup().node if directory.within else None
         return Ledger(directory, outermost_node=outermost_node)
+
+
+def _require_no_list(directory: StateDirectory, job_id: str) -> None:
+    """Raise InputError if a command such as `hold` names a list. `status` shows one, but the engine knows none."""
+    record = directory.job_files.read(job_id)
+    if record and record.kind == "list":
+        raise InputError(f"job {job_id} is a list. Name its next line, which the others follow; see: rverify jobs")
 
 
 def _start_ledger_for_card_errors(path: Path) -> None:

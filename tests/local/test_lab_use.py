@@ -30,6 +30,7 @@ def test_a_list_is_pending_until_its_first_line_starts(box):
     box.run("--detach", "--after", first, "--each", write(box.folder / "list", box.until("line")))
     assert states(box)["list"] == "pending"
     assert f"(after {first}; 0 done, 0 failed, 1 left) --each" in box.do("jobs").stdout
+    assert "job 3 is a list. Name its next line" in box.do("hold", 3, status=2).stderr
     box.open("first")
     box.await_up("line")
     assert states(box)["list"] == "running"
