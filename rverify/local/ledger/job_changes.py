@@ -115,7 +115,7 @@ def _after_submission(ledger: Ledger, own_jobs: OwnJobs, registration: JobRegist
         registration.sync()
     if registration.record.rerun_of and own_jobs.submission.rerun_of:
         own_jobs.submission.rerun_of.forget_saved_run()
-    prune_if_due(ledger.directory)
+    prune_if_due(ledger.directory, has_submitted=True)
 
 
 def sync(ledger: Ledger, own_jobs: OwnJobs, *, wait_for_lock: bool) -> LedgerView:

@@ -26,13 +26,16 @@ _SECONDS_BETWEEN_PRUNINGS = 3600
 _SECONDS_FOR_ONE_PRUNING = 0.1
 
 
-def prune_if_due(directory: StateDirectory) -> None:
-    """Prune once an hour. What one call has no time for is left to the next. It needs no lock, and ignores errors."""
+def prune_if_due(directory: StateDirectory, *, has_submitted: bool = False) -> None:
+    """Prune once an hour. What one call has no time for is left to the next. It needs no lock, and ignores errors.
+
+    Nothing is changed before the caller's first submission, since the directory may still be an older release's.
+    """
     if not directory.layout.has_home(os.geteuid()):  # such as root, who looks at a user's jobs
         return
     stamp = directory.layout.home(os.geteuid()) / "pruned"
     with contextlib.suppress(OSError):
-        if not stamp.exists():
+        if has_submitted and not stamp.exists():
             stamp.touch(0o600)
         last_pruned = stamp.stat().st_mtime
         if abs(time.time() - last_pruned) < _SECONDS_BETWEEN_PRUNINGS:  # the clock may have been set back
