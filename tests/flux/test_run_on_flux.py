@@ -211,6 +211,38 @@ def test_a_list_whose_run_is_killed_is_interrupted(queue, tmp_path):
     assert queue.command("rerun", "--interrupted").stdout == ""
 
 
+def test_flux_alone_ends_the_placeholders_of_a_run_that_is_killed(queue, tmp_path):
+    lines = write(tmp_path / "list", f"touch up1; {HOLD}\n" * 8)
+    sweep = queue.start(*WHOLE_NODE, "--each", lines)
+    wait_until((tmp_path / "up1").exists)
+    sweep.kill()
+    retried = queue.start("--name", "orphan", "-g", 0, "--retries", 1, "sh", "-c", f"touch up2; {HOLD}")
+    wait_until((tmp_path / "up2").exists)
+    after = queue.detach("true", "--after", queue.rows("orphan")[0].id)
+    retried.kill()
+    sweep.communicate()
+    retried.communicate()
+    (tmp_path / "stop").touch()
+    queue.wait_for_flux()
+    assert queue.ends(after) == [DONE]
+
+
+def test_run_says_that_a_job_of_after_has_failed(queue, tmp_path, capfd):
+    failed = queue.detach("false")
+    queue.ends(failed)
+    for words in (("--retries", 1, "true"), ("--each", write(tmp_path / "list", "true\n"))):
+        queue.command("run", "--after", failed, *words, status=143)
+        assert f"job {failed} failed" in capfd.readouterr().err
+
+
+def test_a_command_with_an_equals_sign_runs_beside_a_function_that_bash_has_exported(queue, tmp_path, monkeypatch):
+    write(tmp_path / "lr=0.1", "#!/bin/bash\ngreet $1\n")
+    (tmp_path / "lr=0.1").chmod(0o755)
+    monkeypatch.setenv("BASH_FUNC_greet%%", "() { echo hello $1; }")
+    job = queue.command("run", "--detach", "./lr=0.1", "true").stdout.strip()
+    assert (queue.ends(job), queue.log(job)) == ([DONE], "hello true\n")
+
+
 def test_a_line_that_is_rerun_by_itself_runs_once_and_still_comes_before_what_waited(queue, tmp_path):
     lines = write(tmp_path / "list", f"test -e mended && {HOLD} && echo line >> ran\n")
     sweep = queue.command("run", "--detach", "--name", "single", "--each", lines).stdout.strip()
@@ -259,7 +291,8 @@ def test_bad_requests_fail_at_once(queue, tmp_path):
 
 def test_under_stock_flux_what_would_be_ignored_is_refused(flux_instance, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    queue = Queue(flux_instance(xml("two-socket"), plugins=False))
+    # With this limit, Flux refuses any job that has no duration.
+    queue = Queue(flux_instance(xml("two-socket"), plugins=False, options=["--conf=policy.limits.duration=1h"]))
     for option in (("--sessions", 2), ("--memory", "1G"), ("--max-hca-per-gpu", 1)):
         assert f"{option[0]} needs" in queue.command("run", *option, "true", status=2).stderr
     lines = write(tmp_path / "list", "echo $CUDA_VISIBLE_DEVICES >> gpus\n")

@@ -169,6 +169,11 @@ class FluxJobs:
             return None
         return self.with_records([reply.get()["job"]])[0]
 
+    def get_when_ended(self, job_id: int) -> FluxJob:
+        """Wait until a job is inactive, and return it."""
+        self.wait_for([job_id])
+        return self.get(job_id)
+
     def list_entries(self, *constraints: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         """Return the entries of the jobs that meet all these constraints (RFC 43)."""
         request = {"max_entries": 0, "attrs": ATTRIBUTES, "constraint": {"and": constraints}}

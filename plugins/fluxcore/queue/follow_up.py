@@ -1,7 +1,7 @@
-"""The program of a follow-up job, which carries detached work on after a run has ended.
+"""The program of a follow-up job, which carries on with work that is detached, or whose `rverify run` was killed.
 
-It submits the run again if `--retries` or `--requeue` asks for that. Otherwise it ends the placeholder, or, if lines of
-the list are left, submits another follow-up behind those.
+It submits a run again if `--retries` or `--requeue` asks for that. Otherwise it ends the placeholder, or, if other runs
+are left, submits another follow-up behind those.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ def follow_up(connection: Connection, own_id: str) -> None:
     """Do the work of the follow-up that has this id."""
     catalog = Catalog(connection)
     flux_jobs = catalog.flux_jobs
-    record = flux_jobs.get(flux_jobs.parse_id(own_id)).record
+    own_job = flux_jobs.get(flux_jobs.parse_id(own_id))
+    record = own_job.record
     assert record is not None
     assert record.placeholder is not None
 
@@ -29,8 +30,7 @@ def follow_up(connection: Connection, own_id: str) -> None:
         return Submitter(connection, Template.of(flux_jobs.original_jobspec(job_id), its_record), detached=True)
 
     if record.follows is not None:
-        flux_jobs.wait_for([record.follows])  # job-list may not have heard of its end yet
-        next_run = flux_jobs.get(record.follows).next_run()
+        next_run = flux_jobs.get_when_ended(record.follows).next_run()  # job-list may not have heard of its end yet
         if next_run and not flux_jobs.get(record.placeholder).outcome:
             submitter_like(record.follows, next_run).submit_run(next_run)
             return
@@ -38,10 +38,10 @@ def follow_up(connection: Connection, own_id: str) -> None:
         return
 
     job = catalog.find(record.placeholder)  # this ends the placeholder if all is over
-    if job.lines and not job.has_ended:
+    remaining = sorted(flux_job.id for flux_job in job.active if flux_job.id != own_job.id)
+    if remaining and not job.has_ended:
         assert job.main.record is not None
-        remaining = sorted(flux_job.id for flux_job in job.active)
-        submitter_like(job.main.id, job.main.record).submit_follow_up_of_list(job.main.id, remaining)
+        submitter_like(job.main.id, job.main.record).submit_final_follow_up(job.main.id, remaining)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ FOLLOW_UP_SUFFIX = " (follow-up)"
 GIVEN_UP_NAME = "rverify-given-up"
 
 _DO_NOTHING = ["/bin/sh", "-c", ":"]
+_MIN_SECONDS_FOR_A_SMALL_JOB = 60
+_MAX_SECONDS_FOR_A_SMALL_JOB = 600
 # Flux passes input and output through its KVS, by default in batches of half a second. Even a job without input has one
 # batch of it, and would hold its GPUs until that is written.
 _NO_INPUT = {"batch-timeout": 0.001, "stdin": {"type": "file", "path": "/dev/null"}}
@@ -95,7 +97,7 @@ def follow_up_jobspec(template: Template, record: Record, after: list[dict[str, 
 
 def given_up_jobspec(job_id: str) -> Jobspec:
     """Return the jobspec of a job that only records that an interrupted one has been cancelled."""
-    system = {"duration": 0, "job": {"name": GIVEN_UP_NAME}}
+    system = {"duration": 1, "job": {"name": GIVEN_UP_NAME}}
     return _jobspec([slots(1, cores=1)], _DO_NOTHING, system, Record(GIVEN_UP, cancels=job_id))
 
 
@@ -103,7 +105,7 @@ def _small_jobspec(
     template: Template, record: Record, name: str, command: list[str], after: list[dict[str, str]]
 ) -> Jobspec:
     system = {
-        "duration": 0,
+        "duration": _duration_of_small_jobs(template),
         "cwd": "/",
         "environment": template.system["environment"],
         "job": {"name": name},
@@ -111,6 +113,14 @@ def _small_jobspec(
         "dependencies": after,
     }
     return _jobspec([slots(1, cores=1)], command, system, record._replace(settings=template.settings))
+
+
+def _duration_of_small_jobs(template: Template) -> float:
+    """Return a time limit if the runs have one, since the instance may refuse any job that has none."""
+    duration_of_runs: float = template.system["duration"]
+    if not duration_of_runs:
+        return 0
+    return min(max(duration_of_runs, _MIN_SECONDS_FOR_A_SMALL_JOB), _MAX_SECONDS_FOR_A_SMALL_JOB)
 
 
 def _jobspec(resources: Sequence[Any], command: list[str], system: dict[str, Any], record: Record) -> Jobspec:

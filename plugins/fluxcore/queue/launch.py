@@ -22,6 +22,8 @@ def task_command(argv: Sequence[str], settings: Settings, directory: str, *, mer
     """Return the command for a jobspec. `argv` is encoded. With `merge_output`, stderr goes to stdout, in order."""
     words = [decode_word(word) for word in argv]
     if settings.odd_variables:
+        if b"=" in words[0]:  # `env` would take the command for one more variable. This `nice` only executes it
+            words = [b"nice", b"-n", b"0", b"--", *words]
         words = [b"env", b"--", *map(decode_word, settings.odd_variables), *words]
 
     script = ["exec 2>&1"] if merge_output else []

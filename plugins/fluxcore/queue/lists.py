@@ -89,16 +89,26 @@ class ListRun:
         input_status = _EXIT_BAD_INPUT if self._reader and self._reader.error else 0
         ending.add_memos(self._connection, self._placeholder, {records.SUBMITTED_MEMO: input_status})
         if self._submitter.detached and not self.stop_signal:
-            follow_up = self._submitter.submit_follow_up_of_list(self._placeholder, self._submitted)
+            follow_up = self._submitter.submit_final_follow_up(self._placeholder, self._submitted)
+            self._submitter.hand_over()
             self._flux_jobs.get(follow_up)  # so that the next command finds the whole list listed
             return None
 
         self._serve_until(lambda: not self._runs and not self._submissions_under_way, signals, on_progress)
         if self.stop_signal:
-            return Outcome("cancelled", 128 + self.stop_signal)
-        outcome = outcome_of_list(self.progress, input_status)
-        ending.end_placeholder(self._connection, self._placeholder, outcome)
+            outcome = Outcome("cancelled", 128 + self.stop_signal)
+        else:
+            outcome = outcome_of_list(self.progress, input_status)
+            ending.end_placeholder(self._connection, self._placeholder, outcome)
+        self._submitter.hand_over()
         return outcome
+
+    def failed_dependency(self) -> str | None:
+        """Return Flux's words for the job of `--after` that has failed, if the list has been cancelled for that."""
+        if not (self.stop_signal and self._submitter.settings.batch.after):
+            return None
+        placeholder = self._flux_jobs.get_when_ended(self._placeholder)
+        return placeholder.note if placeholder.exception == "dependency" else None
 
     def _serve_until(
         self, is_done: Callable[[], bool], signals: Signals, on_progress: Callable[[ListProgress], None]

@@ -51,6 +51,8 @@ class OneJob:
         if submitter.settings.may_run_again:
             self._placeholder = submitter.submit_placeholder(record._replace(role=records.PLACEHOLDER))
             self._submit_run(record._replace(placeholder=self._placeholder))
+            if submitter.detached:
+                submitter.hand_over()
         else:
             self._run = submitter.submit_plain_job(record)
         own_id = self._placeholder or self._run
@@ -76,12 +78,16 @@ class OneJob:
             job_ids = [job_id for job_id in (self._placeholder, self._run) if job_id]
             ending.cancel_all(self._connection, job_ids)
             self._flux_jobs.wait_for(job_ids)
+            self._submitter.hand_over()
             raise NoRoomError(f"the job cannot start now: {_why_pending(job) or 'the scheduler has not started it'}")
 
     def attach(self, signals: Signals, warn: Say, on_wait: Say) -> Outcome:
         """Pass on the job's input, output and signals, run it again as its options ask, and return how it ended."""
         if self._placeholder:
             self._flux_jobs.on_end(self._placeholder, self._on_placeholder_ended)
+            if self._run is None:  # a job of --after had failed already
+                cause = self._flux_jobs.get_when_ended(self._placeholder).note
+                warn(f"job {self.id} ended in the state cancelled ({cause})")
         outcome = Outcome("cancelled", 128 + signal.SIGTERM)
         while self._run is not None:
             attachment = _Attachment(self._connection, self._flux_jobs, self._run, signals)
@@ -104,6 +110,7 @@ class OneJob:
             self._submit_run(next_run)
         if self._placeholder:
             ending.end_placeholder(self._connection, self._placeholder, outcome)
+            self._submitter.hand_over()
         return outcome
 
     def _submit_run(self, record: Record) -> None:
@@ -112,6 +119,7 @@ class OneJob:
             self._run = self._submitter.submit_run(record)
         except RefusedError as error:
             ending.end_placeholder(self._connection, self._placeholder, Outcome("failed", error.status))
+            self._submitter.hand_over()
             raise
         if self._run and self._was_cancelled():
             ending.cancel_all(self._connection, [self._run])

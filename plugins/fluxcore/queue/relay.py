@@ -6,11 +6,17 @@ line of stdout is one response, with the tag of its request:
     [TAG, TOPIC, PAYLOAD, RANK or null, IS_STREAMING]
     [TAG, 0, PAYLOAD]   or   [TAG, ERRNO, MESSAGE]
 
-The topics that start with `relay.` are for what takes Flux's bindings, and is no plain request.
+The relay itself serves these topics, which need more of Flux's bindings than a plain request:
+
+    relay.submit         sign a jobspec and submit it
+    relay.submit-later   keep such a submission, or null for none, and make it if the command is killed
+    relay.parse-id       turn a job id in any of Flux's forms into a number
+    relay.serve          answer pings under this name for as long as the command lives
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -23,6 +29,7 @@ from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_NODEID_ANY, FLUX_ROLE_USER
 from flux.uri import FluxURIResolver
 
 _BYTES_PER_READ = 1 << 20
+_SECONDS_FOR_THE_LAST_SUBMISSION = 60
 
 
 class Relay:
@@ -31,11 +38,26 @@ class Relay:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self._unfinished_line = bytearray()
+        self._services: list[str] = []
+        self._last_submission: dict[str, Any] | None = None
 
     def run(self) -> None:
         """Serve requests until stdin closes or Flux goes away."""
         self._handle.fd_watcher_create(0, self._on_input).start()
-        self._handle.reactor_run()
+        try:
+            self._handle.reactor_run()
+        finally:  # a command that was killed may also show as a broken pipe
+            if self._last_submission:
+                with contextlib.suppress(OSError):  # the next command that reads the queue tidies up instead
+                    self._make_last_submission(self._last_submission)
+
+    def _make_last_submission(self, submission: dict[str, Any]) -> None:
+        for service in self._services:  # the job must find the command gone
+            self._handle.service_unregister(service)
+        self._submit(submission).wait_for(_SECONDS_FOR_THE_LAST_SUBMISSION)
+
+    def _submit(self, submission: dict[str, Any]) -> Any:
+        return flux.job.submit_async(self._handle, submission["jobspec"], submission["urgency"])
 
     def _on_input(self, *_: object) -> None:
         data = os.read(0, _BYTES_PER_READ)
@@ -53,9 +75,11 @@ class Relay:
                 _respond_with_error(tag, error)
 
     def _send(self, tag: int, topic: str, payload: Any, rank: int | None, is_streaming: bool) -> None:
-        if topic == "relay.submit":  # this signs the jobspec
-            future = flux.job.submit_async(self._handle, payload["jobspec"], payload["urgency"])
-            future.then(_on_submitted, tag)
+        if topic == "relay.submit":
+            self._submit(payload).then(_on_submitted, tag)
+        elif topic == "relay.submit-later":
+            self._last_submission = payload
+            _respond(tag, 0, "null")
         elif topic == "relay.parse-id":
             _respond(tag, 0, str(int(flux.job.JobID(payload))))
         elif topic == "relay.serve":
@@ -76,6 +100,7 @@ class Relay:
             answer, FLUX_MSGTYPE_REQUEST, f"{service}.ping", rolemask=FLUX_ROLE_USER
         ).start()
         self._handle.service_register(service).get()
+        self._services.append(service)
 
 
 def _on_submitted(future: Any, tag: int) -> None:

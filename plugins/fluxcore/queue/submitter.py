@@ -26,7 +26,7 @@ from rverify.plugins.fluxcore.queue.records import Record, Service
 
 # Flux refuses a job whose dependency can no longer be met, in one of these words.
 _UNMET_DEPENDENCY = re.compile(r"dependency: after\w*: .* (never started|failed or was canceled|succeeded)$")
-_MAX_DEPENDENCIES = 100  # of the follow-up of a list. If other lines outlast those, it submits another
+_MAX_DEPENDENCIES = 100  # of a final follow-up. If other runs outlast those, it submits another
 
 
 class RefusedError(RverifyError):
@@ -46,7 +46,7 @@ class Submitter:
 
     def require_feasible(self) -> None:
         """Raise RefusedError if the scheduler could never start a run. Not every instance checks that at submission."""
-        example = run_jobspec(self._template, Record(records.RUN), detached=True)
+        example = run_jobspec(self._template, Record(records.RUN, argv=["true"]), detached=True)
         if reason := why_infeasible(self.connection, example):
             raise RefusedError(reason)
 
@@ -56,11 +56,21 @@ class Submitter:
         return submit_or_cancel(self.connection, jobspec, self.settings.urgency)
 
     def submit_placeholder(self, record: Record) -> int:
-        """Submit a placeholder, and return its id. Others can tell from it whether this process still lives."""
+        """Submit a placeholder, and return its id. This process is in charge of it until `hand_over`.
+
+        Others can tell from the placeholder whether this process still lives. If it is killed, a follow-up takes over.
+        """
         service = Service(f"{self.connection.user}-rverify-{os.urandom(8).hex()}", self.connection.rank)
         self.connection.call("relay.serve", service.name)
         jobspec = placeholder_jobspec(self._template, record._replace(submitter=service))
-        return submit_or_cancel(self.connection, jobspec, HELD)
+        placeholder = submit_or_cancel(self.connection, jobspec, HELD)
+        follow_up = self._final_follow_up(placeholder, job_ids=[])
+        self.connection.call("relay.submit-later", _submission(follow_up, self.settings.urgency))
+        return placeholder
+
+    def hand_over(self) -> None:
+        """Say that the placeholder needs this process no more, since it has ended or has its follow-ups."""
+        self.connection.call("relay.submit-later", None)
 
     def send_run(self, record: Record, on_reply: Callable[[Reply], None]) -> None:
         """Submit a run of a placeholder, and any follow-up of it. `on_reply` gets the run's id or the error."""
@@ -86,16 +96,19 @@ class Submitter:
         self.connection.poll_until(lambda: bool(replies))
         return None if _has_unmet_dependency(replies[0]) else _id_from(replies[0])
 
-    def submit_follow_up_of_list(self, placeholder: int, job_ids: Sequence[int]) -> int:
-        """Submit the follow-up that looks at a list once the last of these jobs have ended, and return its id."""
-        after = dependencies("afterany", job_ids[-_MAX_DEPENDENCIES:])
-        jobspec = follow_up_jobspec(self._template, Record(records.FOLLOW_UP, placeholder=placeholder), after)
+    def submit_final_follow_up(self, placeholder: int, job_ids: Sequence[int]) -> int:
+        """Submit a follow-up that ends a placeholder once these jobs have ended, and return its id."""
+        jobspec = self._final_follow_up(placeholder, job_ids)
         return _id_from(_submit(self.connection, jobspec, self.settings.urgency))
 
     def keep_unsent(self, placeholder: int, lines: Iterable[ListLine]) -> None:
         """Keep lines of a list for `rerun`, in a job that never runs."""
         record = Record(records.UNSENT, placeholder=placeholder, lines=records.store_lines(lines))
         _submit_as_note(self.connection, placeholder_jobspec(self._template, record))
+
+    def _final_follow_up(self, placeholder: int, job_ids: Sequence[int]) -> Jobspec:
+        after = dependencies("afterany", job_ids[-_MAX_DEPENDENCIES:])
+        return follow_up_jobspec(self._template, Record(records.FOLLOW_UP, placeholder=placeholder), after)
 
     def _send(self, jobspec: Jobspec, on_reply: Callable[[Reply], None]) -> None:
         self.connection.send("relay.submit", _submission(jobspec, self.settings.urgency), on_reply)

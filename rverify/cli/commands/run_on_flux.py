@@ -101,6 +101,8 @@ def _run_list(uri: str, options: RunOptions, commands: CommandList, detach: bool
         warn(f"the rest of the list is not read: {reader.error}")
     if run.refusal:
         warn(f"the rest of the list cannot run: {run.refusal}")
+    if cause := run.failed_dependency():
+        warn(f"job {run.id} ended in the state cancelled ({cause})")
     if detach and not run.was_signalled:
         click.echo(run.id)
         return Exit(1 if run.refusal else 0)
