@@ -64,13 +64,13 @@ class LocalService:
         prune_if_due(directory)
         view, warnings = admin.view_up_to_date(ledger)
         if question == "why" and not view.job(job_id) and (record := directory.job_files.read(job_id)):
-            reply: Json = to_json(_as_finished(current_row(directory, record)))
+            reply: Json = to_json(FinishedJob.of(current_row(directory, record)))
             return reply
         finished = []
         lists = []
         if question in ("status", "overview"):
-            finished = [_as_finished(row) for row in last_ended(directory, _FINISHED_JOBS_SHOWN)]
-            lists = [_as_finished(row) for row in _active_lists(directory, view)]
+            finished = [FinishedJob.of(row) for row in last_ended(directory, _FINISHED_JOBS_SHOWN)]
+            lists = [FinishedJob.of(row) for row in _active_lists(directory, view)]
         jobs = view.jobs
         job_notes = _notes_on_own_jobs(directory, view)
         for job, note in _jobs_of_other_directories(directory, view, job_id):
@@ -217,8 +217,3 @@ def _active_lists(directory: StateDirectory, view: LedgerView) -> Iterator[JobRo
             row = current_row(directory, record)
             if row.state in ACTIVE_STATES:
                 yield row
-
-
-def _as_finished(row: JobRow) -> FinishedJob:
-    """Return a job that is not in the queue. A list of commands is such a job even while it runs."""
-    return FinishedJob(*(getattr(row, name) for name in FinishedJob._fields))

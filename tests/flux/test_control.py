@@ -43,7 +43,7 @@ def test_weights_groups_affinity_types_and_counted_resources(start):
     assert flux.where(flux.start("-n1", "--gpu-job-type=pc1"))[0][0] == "node3"
     second = ("-n1", "--gpu-job-type=pc2", "--gpu-affinity-key=sector", "--gpu-needs=scratch=600G")
     after = flux.submit(*second, f"--dependency=afterany:{first}")
-    assert "waits for" in flux.rverify("why", after, check=False).stderr
+    assert "waits for" in flux.ask("why", after)["reason"]["message"]
     flux.end(first)
     assert flux.started(after)[0][0] == "node2"
     assert flux.where(flux.start(*second))[0][0] == "node3"

@@ -282,6 +282,50 @@ def test_cancel_ends_lists_and_any_other_flux_job_of_the_caller(queue, tmp_path)
     assert queue.ends(plain, queue.command("rerun", plain).stdout.strip()) == [CANCELLED, DONE]
 
 
+def test_why_answers_for_every_id_that_run_prints(queue, tmp_path):
+    def why(job):
+        return json.loads(queue.command("why", "--json", job).stdout)
+
+    retried = queue.detach(f"touch up; {HOLD}", "--retries", 1, "-g", 2)
+    after = queue.detach("exit 3", "--after", retried)
+    lines = write(tmp_path / "list", "true\n")
+    sweep = queue.command("run", "--detach", "--after", after, "--each", lines).stdout.strip()
+    wait_until((tmp_path / "up").exists)
+    running = why(retried)
+    assert (running["id"], running["state"], len(running["nodes"][0]["gpus"])) == (retried, "running", 2)
+    message = f"wants 1 session, 1 core; it holds nothing until job {retried} has succeeded."
+    assert why(after)["reason"] == {"code": "dependency", "message": message}
+    assert f"until job {after} has succeeded\nlines: 0 done, 0 failed, 1 left" in queue.command("why", sweep).stdout
+    assert "it stands for a list" in queue.command("release", sweep, status=2).stderr
+
+    (tmp_path / "stop").touch()
+    queue.ends(sweep)
+    ended = why(retried)
+    place = running["nodes"][0]
+    assert (ended["state"], ended["gpus"], ended["hosts"]) == ("done", place["gpus"], place["host"])
+    assert "with exit status 3" in queue.command("why", after).stdout
+    assert after in why(sweep)["note"]
+
+
+def test_status_leaves_out_a_follow_up_unless_it_needs_an_operator(queue, tmp_path):
+    def waiting():
+        status = json.loads(queue.command("status", "--json").stdout)
+        return status["queue"]["pending"], [job["name"] for job in status["jobs"] if job["start"] is None]
+
+    job = queue.detach(f"touch up; {HOLD}; false", "--name", "chore", "--retries", 1)
+    wait_until((tmp_path / "up").exists)
+    queue.flux("submit", "--urgency=31", "--job-name=all", "-N2", "--exclusive", "sleep", "1000")
+    wait_until(lambda: waiting() == (1, ["all"]))
+    (tmp_path / "stop").touch()
+    follow_up = wait_until(
+        lambda: queue.flux("jobs", "-no", "{id.f58plain}", "-f", "sched", "--name=chore (follow-up)")
+    )
+    assert f"its follow-up, job {follow_up}, has yet to submit" in queue.command("why", job).stdout
+    wait_until(lambda: waiting() == (0, []))
+    queue.command("hold", follow_up)
+    assert waiting() == (1, ["chore (follow-up)"])
+
+
 def test_bad_requests_fail_at_once(queue, tmp_path):
     assert "unsatisfiable" in queue.command("run", "--detach", "-g", 5, "true", status=1).stderr
     assert "has no job" in queue.command("run", "--after", 12, "true", status=2).stderr

@@ -84,7 +84,7 @@ def test_a_job_is_preempted_when_its_time_comes_and_is_told_for_whom(start, priv
     assert flux.r(urgent)["execution"]["starttime"] >= flux.r(standby)["execution"]["starttime"] + 5
     assert state(flux, firm) == "RUN"
     assert flux.ask("why", urgent)["preempted"] == [standby]
-    assert f"it was preempted {cause}" in flux.rverify("why", standby, check=False).stderr
+    assert f"cause: preempted {cause}" in flux.rverify("why", standby).stdout
     (event,) = events(flux, "preempt", env=as_guest(FIRST))
     assert (event["job"], event["by"], event["by_user"]) == (
         (standby, None, None) if private else (standby, urgent, SECOND)

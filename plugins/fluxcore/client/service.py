@@ -19,6 +19,7 @@ from rverify.base.records import from_json
 from rverify.placement.report.history import History, Window
 from rverify.plugins.fluxcore.install.loading import flux_command
 from rverify.plugins.fluxcore.load_paths import LOAD_DIR
+from rverify.plugins.fluxcore.queue.names import PLACEHOLDER_SUFFIX
 
 _RELOAD_TIMEOUT_SECONDS = 30
 _RETRY_SECONDS = 0.2
@@ -63,11 +64,14 @@ class FluxService:
     """The client of sched-rverify, behind `rverify status`, `why`, `drain` and the other commands of an admin."""
 
     def __init__(self, uri: str | None = None) -> None:
+        self._uri = uri
         self._bridge = Bridge(uri)
         self._has_answered = False
 
     def ask(self, question: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Request a report by its name in formats/messages.py. Any user may."""
+        if question == "why":
+            return self._why(arguments["job"])
         return self._rpc("ask", {"name": question, "arguments": arguments})
 
     def command(self, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,6 +100,26 @@ class FluxService:
             if not (follow or reply["more"]):
                 return
             cursor = {"epoch": reply["epoch"], "after": reply["after"], "wait": follow}
+
+    def _why(self, job_id: str) -> dict[str, Any]:
+        """Ask the scheduler about a job. For one that it does not have, turn to Flux's own records."""
+        try:
+            reply = self._ask_scheduler_why(job_id)
+        except (InputError, SchedulerAbsentError):
+            if explanation := self._why_from_records(job_id):
+                return explanation
+            raise
+        if reply["name"].endswith(PLACEHOLDER_SUFFIX):  # the list or job that it stands for is over
+            return self._why_from_records(job_id) or reply
+        return reply
+
+    def _ask_scheduler_why(self, job_id: str) -> dict[str, Any]:
+        return self._rpc("ask", {"name": "why", "arguments": {"job": job_id}})
+
+    def _why_from_records(self, job_id: str) -> dict[str, Any] | None:
+        from rverify.plugins.fluxcore.queue.why import explain  # slow to import, and no other question needs it
+
+        return explain(self._uri or "", job_id, self._ask_scheduler_why)
 
     def _rpc(self, method: str, payload: Mapping[str, Any]) -> dict[str, Any]:
         """Send a request to the scheduler. If one answered before and is now absent, wait for it to reload."""

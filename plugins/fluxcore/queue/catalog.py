@@ -14,12 +14,16 @@ from typing import Any
 
 from rverify.base.errors import InputError
 from rverify.formats.batch_options import EXIT_CANCELLED
+from rverify.placement.report.job_rows import JobRow
+from rverify.plugins.fluxcore.job_shares import gpu_shares, job_share_of
 from rverify.plugins.fluxcore.queue import records
 from rverify.plugins.fluxcore.queue.connection import Connection
 from rverify.plugins.fluxcore.queue.ending import HELD, end_placeholder
 from rverify.plugins.fluxcore.queue.flux_jobs import FluxJob, FluxJobs, format_id
 from rverify.plugins.fluxcore.queue.folding import Job, job_of_placeholder, plain_job
-from rverify.plugins.fluxcore.queue.jobspecs import FOLLOW_UP_SUFFIX, GIVEN_UP_NAME
+from rverify.plugins.fluxcore.queue.names import FOLLOW_UP_SUFFIX, GIVEN_UP_NAME, PLACEHOLDER_SUFFIX
+from rverify.plugins.fluxcore.rpc import LOOKUP_JSON_DECODE
+from rverify.rspec.resource_set import ResourceSet
 
 _MAX_CLOCK_SKEW_SECONDS = 300  # a job's time of submission is by the clock of the node that took it
 _SECONDS_BETWEEN_POLLS = 0.2
@@ -53,6 +57,16 @@ class Catalog:
         flux_jobs = self.flux_jobs.with_records(self.flux_jobs.list_entries(*constraints))
         jobs = self._jobs_of([job for job in flux_jobs if job.role != records.GIVEN_UP])
         return self._with_interruptions(sorted(jobs, key=lambda job: job.row.submitted))
+
+    def rows_with_gpus(self, jobs: Sequence[Job]) -> list[JobRow]:
+        """Return the jobs' rows, with the GPUs in the R of each one's last run, if the caller may read that."""
+        started = [job for job in jobs if job.runs and job.row.start is not None]
+        lookups = ({"id": job.runs[-1].id, "keys": ["R"], "flags": LOOKUP_JSON_DECODE} for job in started)
+        gpus = {}
+        for job, reply in zip(started, self._connection.request_all("job-info.lookup", lookups)):
+            if reply.error not in (errno.EPERM, errno.ENOENT):
+                gpus[job.row.id] = _gpus_in(ResourceSet.from_dict(reply.get()["R"]))
+        return [job.row._replace(gpus=gpus.get(job.row.id, ())) for job in jobs]
 
     def wait(self, job: Job) -> Job:
         """Wait for a job, list or line to end, and return it as it then is."""
@@ -124,13 +138,13 @@ class Catalog:
 
     def _jobs_named_after(self, placeholders: Sequence[FluxJob]) -> list[FluxJob]:
         """Return these placeholders and the jobs that may belong to them. Going by names saves most lookups."""
-        names = {job.entry["name"] for job in placeholders}
+        names = {job.name for job in placeholders}
         users = list({job.entry["userid"] for job in placeholders})
         since = min(job.entry["t_submit"] for job in placeholders) - _MAX_CLOCK_SKEW_SECONDS
         entries = []
         for entry in self.flux_jobs.list_entries({"userid": users}, {"t_submit": [f">={since}"]}):
             name = entry.get("name", "")
-            stem = name.removesuffix(FOLLOW_UP_SUFFIX)
+            stem = name.removesuffix(FOLLOW_UP_SUFFIX).removesuffix(PLACEHOLDER_SUFFIX)
             if name in names or stem in names or stem.rpartition(":")[0] in names:
                 entries.append(entry)
         return self.flux_jobs.with_records(entries)
@@ -188,3 +202,11 @@ def id_to_depend_on(job: Job) -> str:
             f"--after: job {job.row.id} is a line that may run again. Name its list, job {job.row.list_id}"
         )
     return format_id(job.main.id)
+
+
+def _gpus_in(r: ResourceSet) -> list[int]:
+    """Return the ids of a job's GPUs, whole or shared, on any of its nodes."""
+    gpus: set[int] = set()
+    for rank, node in zip(r.ranks, job_share_of(r).nodes):
+        gpus.update(share.id for share in gpu_shares(node, r.holding(rank).gpus))
+    return sorted(gpus)

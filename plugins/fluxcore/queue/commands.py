@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import shlex
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,6 @@ from rverify.base.errors import InputError, RverifyError
 from rverify.formats.batch_options import EXIT_CANCELLED
 from rverify.formats.list_progress import progress_text, summary_text
 from rverify.placement.report.job_rows import JobFilter, JobRow
-from rverify.plugins.fluxcore.job_shares import gpu_shares, job_share_of
 from rverify.plugins.fluxcore.queue import ending, records
 from rverify.plugins.fluxcore.queue.catalog import Catalog, with_lines
 from rverify.plugins.fluxcore.queue.connection import Connection
@@ -20,8 +18,6 @@ from rverify.plugins.fluxcore.queue.folding import Job, progress_of
 from rverify.plugins.fluxcore.queue.rerun import Rerunner, one_rerun_at_a_time
 from rverify.plugins.fluxcore.queue.streams import Output, output_so_far, watch_output
 from rverify.plugins.fluxcore.queue.submitter import give_up
-from rverify.plugins.fluxcore.rpc import LOOKUP_JSON_DECODE
-from rverify.rspec.resource_set import ResourceSet
 
 _ACTIVE = {"states": ["active"]}
 
@@ -38,7 +34,7 @@ class FluxJobQueue:
         """Return the jobs that match, the oldest first."""
         jobs = self._catalog.all() if wanted.wants_ended else self._catalog.all(_ACTIVE)
         matching = [job for job in with_lines(jobs) if wanted.matches(job.row)]
-        return self._rows_with_gpus(sorted(matching, key=lambda job: job.row.submitted))
+        return self._catalog.rows_with_gpus(sorted(matching, key=lambda job: job.row.submitted))
 
     def wait(self, job_ids: Sequence[str]) -> Iterator[JobRow]:
         """Yield each job once it has ended, in the order given."""
@@ -117,16 +113,6 @@ class FluxJobQueue:
             ending.cancel_all(self._connection, [each.id for each in active])
             jobs = [job for job in map(self._catalog.after_a_change, jobs) if not job.has_ended]
 
-    def _rows_with_gpus(self, jobs: Sequence[Job]) -> list[JobRow]:
-        """Return the jobs' rows, with the GPUs in the R of each one's last run, if the caller may read that."""
-        started = [job for job in jobs if job.runs and job.row.start is not None]
-        lookups = ({"id": job.runs[-1].id, "keys": ["R"], "flags": LOOKUP_JSON_DECODE} for job in started)
-        gpus = {}
-        for job, reply in zip(started, self._connection.request_all("job-info.lookup", lookups)):
-            if reply.error not in (errno.EPERM, errno.ENOENT):
-                gpus[job.row.id] = _gpus_in(ResourceSet.from_dict(reply.get()["R"]))
-        return [job.row._replace(gpus=gpus.get(job.row.id, ())) for job in jobs]
-
     def _stream_output(self, job_id: int) -> Iterator[bytes]:
         pieces: deque[Output | None] = deque()
         watch_output(self._connection, job_id, pieces.append)
@@ -143,11 +129,3 @@ class FluxJobQueue:
         if job.has_ended:
             return summary_text(progress, shlex.join(["rverify", "rerun", "--uri", self._connection.uri, job.row.id]))
         return progress_text(progress) + "\n"
-
-
-def _gpus_in(r: ResourceSet) -> list[int]:
-    """Return the ids of a job's GPUs, whole or shared, on any of its nodes."""
-    gpus: set[int] = set()
-    for rank, node in zip(r.ranks, job_share_of(r).nodes):
-        gpus.update(share.id for share in gpu_shares(node, r.holding(rank).gpus))
-    return sorted(gpus)

@@ -47,7 +47,10 @@ class _Request(NamedTuple):
 
 
 class Connection:
-    """A connection to the instance at `uri`. Replies are handled only within `poll` and the methods that wait."""
+    """A connection to the instance at `uri`, or to the enclosing one if that is empty.
+
+    Replies are handled only within `poll` and the methods that wait.
+    """
 
     def __init__(self, uri: str) -> None:
         self.uri = uri

@@ -16,6 +16,7 @@ from rverify.base.text import quoted
 from rverify.formats.batch_options import exit_status_of
 from rverify.plugins.fluxcore.queue import records
 from rverify.plugins.fluxcore.queue.connection import Connection
+from rverify.plugins.fluxcore.queue.names import PLACEHOLDER_SUFFIX
 from rverify.plugins.fluxcore.queue.records import Record
 from rverify.plugins.fluxcore.rpc import LOOKUP_JSON_DECODE
 
@@ -77,6 +78,12 @@ class FluxJob(NamedTuple):
     def role(self) -> str | None:
         """Return the role in its record."""
         return self.record.role if self.record else None
+
+    @property
+    def name(self) -> str:
+        """Return its name. For a placeholder, that is the name of its list or job."""
+        name: str = self.entry.get("name", "")
+        return name.removesuffix(PLACEHOLDER_SUFFIX) if self.role == records.PLACEHOLDER else name
 
     @property
     def is_active(self) -> bool:
@@ -163,9 +170,9 @@ class FluxJobs:
         return job
 
     def get_if_known(self, job_id: int) -> FluxJob | None:
-        """Return a job, or None if there never was one with this id, or Flux has purged it."""
+        """Return a job, or None if there never was one with this id, Flux has purged it, or it is private."""
         reply = self._connection.request("job-list.list-id", {"id": job_id, "attrs": ATTRIBUTES})
-        if reply.error == errno.ENOENT:
+        if reply.error in (errno.ENOENT, errno.EPERM):
             return None
         return self.with_records([reply.get()["job"]])[0]
 

@@ -169,7 +169,7 @@ def _row(first: FluxJob, runs: Sequence[FluxJob], outcome: Outcome | None) -> Jo
     is_placeholder = record is not None and record.role == records.PLACEHOLDER
     row = JobRow(
         id=format_id(first.id),
-        name=first.entry.get("name", ""),
+        name=first.name,
         state="running" if is_running else "pending",
         exit_status=None,
         user=first.entry["userid"],
@@ -177,7 +177,7 @@ def _row(first: FluxJob, runs: Sequence[FluxJob], outcome: Outcome | None) -> Jo
         command=first.command,
         directory=record.template["system"]["cwd"] if record and is_placeholder else first.entry.get("cwd"),
         submitted=first.entry["t_submit"],
-        after=record.settings.batch.after if record and record.settings else _awaited_jobs(first),
+        after=record.settings.batch.after if record and record.settings else awaited_jobs(first),
         list_id=format_id(record.placeholder) if record and record.placeholder and record.line else None,
         rerun_of=record.rerun_of if record else None,
     )
@@ -189,7 +189,7 @@ def _row(first: FluxJob, runs: Sequence[FluxJob], outcome: Outcome | None) -> Jo
     return row
 
 
-def _awaited_jobs(job: FluxJob) -> list[str]:
-    """Return the jobs that a job without a record still waits to succeed."""
+def awaited_jobs(job: FluxJob) -> list[str]:
+    """Return the jobs that have yet to succeed before this one may start."""
     pairs = (dependency.partition("=") for dependency in job.entry.get("dependencies", ()))
     return [job_id for kind, _, job_id in pairs if kind == "after-success"]

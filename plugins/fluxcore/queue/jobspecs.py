@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 from rverify.base.records import to_json
 from rverify.plugins.fluxcore.queue.launch import task_command
+from rverify.plugins.fluxcore.queue.names import FOLLOW_UP_SUFFIX, GIVEN_UP_NAME, PLACEHOLDER_SUFFIX
 from rverify.plugins.fluxcore.queue.records import ATTRIBUTE, GIVEN_UP, PLACEHOLDER, Record, Settings
-
-FOLLOW_UP_SUFFIX = " (follow-up)"
-GIVEN_UP_NAME = "rverify-given-up"
 
 _DO_NOTHING = ["/bin/sh", "-c", ":"]
 _MIN_SECONDS_FOR_A_SMALL_JOB = 60
@@ -86,7 +84,7 @@ def placeholder_jobspec(template: Template, record: Record) -> Jobspec:
     system_of_runs = {key: value for key, value in template.system.items() if key != "environment"}
     record = record._replace(template={"resources": template.resources, "system": system_of_runs})
     after = dependencies("afterok", template.settings.batch.after) if record.role == PLACEHOLDER else []
-    return _small_jobspec(template, record, template.settings.name, _DO_NOTHING, after)
+    return _small_jobspec(template, record, template.settings.name + PLACEHOLDER_SUFFIX, _DO_NOTHING, after)
 
 
 def follow_up_jobspec(template: Template, record: Record, after: list[dict[str, str]]) -> Jobspec:

@@ -22,9 +22,7 @@ ATTRIBUTE = "rverify"
 RUN = "run"
 PLACEHOLDER = "placeholder"
 FOLLOW_UP = "follow-up"
-UNSENT = (
-    "unsent"  # it never runs. It keeps the lines that a list had read from a pipe, and not submitted, when it ended
-)
+UNSENT = "unsent"  # it never runs. It keeps the lines that a stopped list had read from a pipe and not submitted
 COPY = "copy"  # the `rerun` of a job that rverify did not submit
 GIVEN_UP = "given-up"  # it never runs. It says that the user has cancelled an interrupted job, which Flux cannot note
 

@@ -136,6 +136,7 @@ def _respond(tag: int, error_number: int, json_text: str) -> None:
 def main() -> None:
     """Connect to the instance whose URI is the last argument, and serve requests. Any failure goes to stderr."""
     try:
-        Relay(flux.Flux(str(FluxURIResolver().resolve(sys.argv[-1])))).run()
+        uri = sys.argv[-1]
+        Relay(flux.Flux(str(FluxURIResolver().resolve(uri))) if uri else flux.Flux()).run()
     except (OSError, ValueError) as error:
         sys.exit(getattr(error, "strerror", None) or str(error))

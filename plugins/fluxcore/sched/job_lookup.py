@@ -10,8 +10,9 @@ from flux.job import JobID
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
 from rverify.placement.schedule.view import EngineView
+from rverify.plugins.fluxcore.queue.names import PLACEHOLDER_SUFFIX
 
-_ATTRIBUTES = ["state", "urgency", "dependencies", "userid", "exception_type", "exception_note"]
+_ATTRIBUTES = ["name", "state", "urgency", "dependencies", "userid", "exception_type", "exception_note"]
 
 
 def normalized_id(text: object) -> str:
@@ -64,6 +65,8 @@ def _why_not_with_scheduler(job_id: str, entry: Any) -> str:
         return f"it was {entry.get('exception_note') or 'preempted'}"
     if entry["state"] == FLUX_JOB_STATE_INACTIVE:
         return "it has ended"
+    if entry.get("name", "").endswith(PLACEHOLDER_SUFFIX):  # to let it go would start the jobs that wait for it
+        return "it stands for a list, or for a job that may run again. For the ids of its runs see: rverify status"
     if entry.get("dependencies"):
         return f"it waits for {', '.join(entry['dependencies'])}"
     if entry.get("urgency") == 0:

@@ -15,7 +15,9 @@ from typing import Any
 from flux.constants import FLUX_ROLE_OWNER
 
 from rverify.formats.messages import answer
+from rverify.placement.model.job import Job
 from rverify.placement.report.status import DriverNotes, Reporter
+from rverify.plugins.fluxcore.queue.names import FOLLOW_UP_SUFFIX, PLACEHOLDER_SUFFIX
 from rverify.plugins.fluxcore.rpc import drain_reasons
 from rverify.plugins.fluxcore.sched.background import BackgroundRunner, Outcome
 from rverify.plugins.fluxcore.sched.deferred import ReporterWithoutPolicy
@@ -58,7 +60,7 @@ class Queries:
 
         def make_report() -> object:
             notes = DriverNotes(drained_ranks, self._policy_source.error, housekeeping=self._housekeeping.ended)
-            return answer(self._reporter(viewer, notes), name, arguments)
+            return answer(self._reporter(viewer, notes, arguments.get("job")), name, arguments)
 
         self._housekeeping.refresh(lambda: self._respond_in_background(message, make_report))
 
@@ -103,11 +105,24 @@ class Queries:
             return deferred_job.id
         return require_known_job(self._handle, self._engine, text, viewer)
 
-    def _reporter(self, viewer: int | None, notes: DriverNotes) -> Reporter:
+    def _reporter(self, viewer: int | None, notes: DriverNotes, asked_for: str | None) -> Reporter:
         snapshot = self._engine.snapshot()
+        jobs = [job for job in snapshot.jobs if job.id == asked_for or not self._is_waiting_chore(job)]
+        snapshot = snapshot._replace(jobs=jobs)
         if self._policy_source.is_unreadable:
             return ReporterWithoutPolicy(snapshot, time.time(), viewer, notes, self._alloc_requests.deferred)
         return Reporter(snapshot, time.time(), viewer, notes)
+
+    def _is_waiting_chore(self, job: Job) -> bool:
+        """Return whether a job is a placeholder or a follow-up of `run --uri` that only waits for a core.
+
+        Reports leave it out, since no user has asked for it. One that needs an operator has to be seen.
+        """
+        if job.start is not None or not job.name.endswith((PLACEHOLDER_SUFFIX, FOLLOW_UP_SUFFIX)):
+            return False
+        need = job.request.need
+        is_small = job.request.min_count == 1 and need.cores == 1 and not need.gpus
+        return is_small and not self._engine.withheld(job)
 
     def _respond_in_background(self, message: Any, make_payload: Callable[[], object]) -> None:
         """Respond with the result of `make_payload`, which runs in a forked process while scheduling goes on."""

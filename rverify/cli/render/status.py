@@ -90,11 +90,15 @@ def finished_text(job: FinishedJob) -> str:
         when = "before it started" if job.start is None else f"after {run_time(job)}"
         if job.gpus:
             when += f" on {named_ids('GPU', IdSet(job.gpus))}"
+        if job.hosts:
+            when += f" of {job.hosts}" if job.gpus else f" on {job.hosts}"
         status = f"with exit status {job.exit_status}"
         if job.exit_status is None:
             status = "and its exit status is not known"
         outcome = f"{end_verb(job.state)} {when}, {status}"
     lines = [f"job {job.id} ({job.name}) {outcome}.", f"command: {job.command}"]
+    if job.note:
+        lines.append(f"cause: {job.note}")
     if job.lines:
         lines.append(f"lines: {job.lines.succeeded:,} done, {job.lines.failed:,} failed, {job.lines.remaining:,} left")
     if job.directory:

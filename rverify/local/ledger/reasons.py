@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from rverify.base.text import named_ids, plural
 from rverify.local.ledger.state import State
 from rverify.local.store.stored_jobs import DEPENDENCY, NARROWED, STOPPED, Dispatch
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Reason
 from rverify.placement.report.explain import Explainer
+from rverify.placement.report.job_rows import holds_nothing_until
 from rverify.rspec.idset import IdSet
 
 _LACK_OF_ROOM = ("session-limit", "gpus-busy", "gpu-memory", "cores-busy", "resources", "user-limit", "narrowed")
@@ -20,7 +19,7 @@ def why_set_aside(job: Job, dispatch: Dispatch) -> Reason | None:
     """Return why a job is set aside, or None if it is not, or has only declined an offer."""
     wants = f"wants {job.request.describe()}"
     if dispatch.aside == DEPENDENCY:
-        return Reason("dependency", f"{wants}; it holds nothing until {_name_awaited(dispatch.after)} succeeded.")
+        return Reason("dependency", f"{wants}; {holds_nothing_until(dispatch.after)}.")
     if dispatch.aside == NARROWED:
         return Reason("narrowed", f"{wants}; its own --max-sessions leaves no room, though the policy does.")
     if dispatch.aside == STOPPED:
@@ -43,16 +42,6 @@ def why_waiting(state: State, job: Job, explainer: Explainer) -> Reason:
     if len(in_the_way) > _MAX_JOBS_NAMED:
         named.append(f"and {plural(len(in_the_way) - _MAX_JOBS_NAMED, 'more job')}")
     return Reason(reason.code, f"{reason.message} Taken from another state directory: {'; '.join(named)}.")
-
-
-def _name_awaited(job_ids: Sequence[str]) -> str:
-    """Return words such as "job 3 has" or "jobs 3, 4, 5 and 7 more have"."""
-    if len(job_ids) == 1:
-        return f"job {job_ids[0]} has"
-    named = ", ".join(job_ids[:_MAX_JOBS_NAMED])
-    if len(job_ids) > _MAX_JOBS_NAMED:
-        named += f" and {len(job_ids) - _MAX_JOBS_NAMED:,} more"
-    return f"jobs {named} have"
 
 
 def _with_gpu_fault(reason: Reason, state: State, job: Job) -> Reason:

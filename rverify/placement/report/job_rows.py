@@ -15,6 +15,8 @@ ACTIVE_STATES = ("pending", "running")
 ENDED_STATES = ("done", "failed", "cancelled", "preempted", "timed-out", "over-memory", "interrupted")
 STATES = ACTIVE_STATES + ENDED_STATES
 
+_MAX_JOBS_NAMED = 3
+
 
 class LineCounts(NamedTuple):
     """How far a list of commands has come. The field names are keys of the JSON."""
@@ -64,6 +66,20 @@ class JobFilter(NamedTuple):
         if job.state not in self.states or self.user not in (None, job.user):
             return False
         return self.name is None or job.name == self.name or fnmatchcase(job.name, self.name)
+
+
+def holds_nothing_until(job_ids: Sequence[str]) -> str:
+    """Return the words for a job that waits for these to succeed.
+
+    >>> holds_nothing_until(["3", "4", "5", "6", "7"])
+    'it holds nothing until jobs 3, 4, 5 and 2 more have succeeded'
+    """
+    if len(job_ids) == 1:
+        return f"it holds nothing until job {job_ids[0]} has succeeded"
+    named = ", ".join(job_ids[:_MAX_JOBS_NAMED])
+    if len(job_ids) > _MAX_JOBS_NAMED:
+        named += f" and {len(job_ids) - _MAX_JOBS_NAMED:,} more"
+    return f"it holds nothing until jobs {named} have succeeded"
 
 
 def parse_states(text: str) -> tuple[str, ...]:

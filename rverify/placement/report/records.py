@@ -10,9 +10,9 @@ from typing import NamedTuple, Optional
 from rverify.placement.allocate.reasons import NodeClass
 from rverify.placement.model.controls import PolicyData
 from rverify.placement.model.node import Measured, Overuse
-from rverify.placement.model.request import Reason
+from rverify.placement.model.request import Reason, Request
 from rverify.placement.report.awaited import AwaitedJob
-from rverify.placement.report.job_rows import LineCounts
+from rverify.placement.report.job_rows import JobRow, LineCounts
 
 STATES_WITH_RESOURCES = ("running", "housekeeping")  # of `JobStatus.state`; a job in any other state waits
 
@@ -87,6 +87,12 @@ class RequestStatus(NamedTuple):
     gpu_memory: int  # on each GPU
     resource: Optional[str]  # a GPU resource name, such as nvidia.com/gpu
 
+    @classmethod
+    def of(cls, request: Request) -> "RequestStatus":
+        """Return the record of a request."""
+        need = request.need
+        return cls(request.min_count, need.cores, need.gpus, need.sessions, need.gpu_memory, need.resource)
+
 
 class PinStatus(NamedTuple):
     """The hostlist, and perhaps the idset of GPUs, to which a job is pinned."""
@@ -150,6 +156,13 @@ class FinishedJob(NamedTuple):
     gpus: Sequence[int] = ()
     directory: Optional[str] = None
     lines: Optional[LineCounts] = None  # of a list
+    hosts: Optional[str] = None  # a hostlist, under Flux
+    note: Optional[str] = None  # under Flux: what ended it, or what a list waits for
+
+    @classmethod
+    def of(cls, row: JobRow) -> "FinishedJob":
+        """Return the record of a job that is not in the queue. A list of commands is such a job even while it runs."""
+        return cls(**{name: value for name, value in row._asdict().items() if name in cls._fields})
 
 
 class Status(NamedTuple):

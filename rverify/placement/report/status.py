@@ -255,9 +255,6 @@ class Reporter:
         preempted_for = job.preempted_for
         if preempted_for and not self._may_name(preempted_for):
             preempted_for = ""
-        request = records.RequestStatus(
-            job.request.min_count, need.cores, need.gpus, need.sessions, need.gpu_memory, need.resource
-        )
         return records.JobStatus(
             id=job.id,
             name=job.name,
@@ -266,7 +263,7 @@ class Reporter:
             priority=job.priority,
             user=job.user,
             wants=job.request.describe(),
-            request=request,
+            request=records.RequestStatus.of(job.request),
             affinity=job.affinity,
             pin=records.PinStatus(control.pin.hosts, control.pin.gpus) if control.pin else None,
             submitted=job.submitted,
