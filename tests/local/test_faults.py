@@ -45,6 +45,7 @@ def test_cancel_ends_what_was_left_running(box):
     assert not box.is_full()
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("lost", [".", "ledger.json", "leases", "rules.json", "node.json", "jobs"])
 def test_what_is_deleted_comes_back(box, lost):
     box.init("--gpus", "0,1")
@@ -61,6 +62,7 @@ def test_what_is_deleted_comes_back(box, lost):
     assert int(box.run("--", "printenv", "RVERIFY_JOB_ID").stdout) > 3
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_job_that_cannot_put_anything_back_keeps_all_that_it_holds(box, number):
     policy = write(box.folder / "p", {"nodes": [{"resources": {"scratch-" + "x" * 100: 5}}]})

@@ -72,6 +72,7 @@ def test_jobs_that_start_at_once_get_different_gpus(hardware, start):
     assert sorted(map(gpu_of, jobs)) == [""] * 4 + list("0123")
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("lock_is_taken", [False, pytest.param(True, marks=pytest.mark.stress)])
 def test_lists_of_several_directories_pass_no_limit(hardware, tmp_path, lock_is_taken, monkeypatch):
     from rverify.local.machine.identity import machine_key

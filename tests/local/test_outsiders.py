@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
 from driver_support import G
 from support import RVERIFY, reported, rverify, wait_until, write
 
@@ -128,6 +129,7 @@ def test_a_programs_cuda_contexts_lock_out_others_but_not_its_own_leases(hardwar
         assert program.communicate("\n", timeout=60)[0] == "(0,) (0,)\n"
 
 
+@pytest.mark.stress
 def test_a_lease_passes_a_waiter_that_its_context_keeps_off(hardware):
     hardware.nvidia(1)
     script = "import sys, rverify\nsys.stdin.readline()\nwith rverify.lease() as held: print(held.gpus)"

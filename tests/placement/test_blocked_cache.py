@@ -67,8 +67,9 @@ def test_an_engine_with_empty_caches_decides_the_same(seed, monkeypatch):
     rng = random.Random(seed)
     now = 0
     if seed % 2:  # so that a small cluster takes the code paths that are meant for a large one
-        for module in (attempt, domains, reservation):
-            monkeypatch.setattr(module, "_FEW_NODES", 1)
+        for module in (attempt, reservation):
+            monkeypatch.setattr(module, "FEW_NODES", 1)
+        monkeypatch.setattr(domains, "_MAX_NARROW_NODES", 1)
         monkeypatch.setattr(blocked_classes, "_MAX_NODES_TO_CHECK", 4)
     engine = Engine(Snapshot(nodes_of(NODE, NODES), parse_policy(random_policy(rng)), endless=seed % 3 == 0))
     preempts = rng.random() < 0.5

@@ -204,7 +204,7 @@ def test_gres_conf_writes_the_shards_and_says_that_slurm_has_no_default(tmp_path
     rules = [{"memory": "16G", "session_memory": "2G"}, {"ids": 1, "memory": "40G"}]
     policy = write(tmp_path / "policy.yaml", gpu_rules(*rules, default_sessions=1))
     done = rverify_in_process("slurm", "gres-conf", xml("unequal"), "--policy", policy)
-    assert dict(re.findall(r"Name=shard File=/dev/nvidia(\d) Count=(\d+)", done.stdout)) == {
+    assert dict(re.findall(r"Name=shard Type=\w+ File=/dev/nvidia(\d) Count=(\d+)", done.stdout)) == {
         "0": "8",
         "1": "20",
         "2": "8",
@@ -326,7 +326,7 @@ def random_cluster_with_defaults(rng, count):
     return nodes, parse_policy({**policy, **rng.choice([{}, {"default_sessions": 1}, {"default_sessions": 2}])})
 
 
-@seeds(12, quick=3)
+@seeds(12, quick=1)
 def test_the_index_finds_the_best_node_for_a_share_that_varies(seed, monkeypatch):
     monkeypatch.setattr(node_index, "MAX_LOCALITY_MISSES", 1000)
     rng = random.Random(seed)

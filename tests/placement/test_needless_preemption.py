@@ -118,6 +118,7 @@ def random_jobs(rng):
     ]
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("order", ORDERS)
 def test_no_job_of_a_random_list_ends_in_the_instant_of_its_start(order):
     preempted = []

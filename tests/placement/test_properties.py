@@ -17,7 +17,7 @@ from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
 
 
-@seeds(150, quick=40)
+@seeds(150, quick=10)
 def test_allocate_and_free(seed):
     rng = random.Random(seed)
     nodes, policy = random_cluster(rng)
@@ -55,7 +55,7 @@ def random_queue(seed, durations):
     return engine, ReferenceModel(nodes, policy)
 
 
-@seeds(100, quick=40)
+@seeds(100, quick=15)
 def test_no_job_is_left_pending_that_could_be_placed(seed):
     engine, reference = random_queue(seed, [None])
     engine.apply(Schedule(), 0)
@@ -63,7 +63,7 @@ def test_no_job_is_left_pending_that_could_be_placed(seed):
     assert not any(reference.could_place(job.request, held) for job in engine.waiting.values())
 
 
-@seeds(150, quick=40)
+@seeds(150, quick=15)
 def test_backfill_never_delays_the_first_blocked_job(seed):
     engine, reference = random_queue(seed, [5, 10, 30, 100])
     now = 0

@@ -42,7 +42,7 @@ def churn(seed, steps):
             running.append(grants)
 
 
-@seeds(12, quick=4)
+@seeds(12, quick=2)
 def test_the_same_nodes_fit_in_the_same_order(seed, monkeypatch):
     monkeypatch.setattr(index, "MAX_LOCALITY_MISSES", 1000)
     for step, (pool, request) in enumerate(churn(seed, 150)):
@@ -55,7 +55,7 @@ def test_the_same_nodes_fit_in_the_same_order(seed, monkeypatch):
             assert [rank for rank, _ in found] == [rank for _, rank in scored[1:]]
 
 
-@seeds(12, quick=3)
+@seeds(12, quick=1)
 def test_slots_are_counted_as_the_constraints_admit_them(seed, monkeypatch):
     monkeypatch.setattr(index, "_FEW_TO_COUNT", [0, 12, 64][seed % 3])  # by the columns, both ways, and by states
     for step, (pool, request) in enumerate(churn(seed, 150)):
@@ -70,6 +70,7 @@ def test_slots_are_counted_as_the_constraints_admit_them(seed, monkeypatch):
             assert sum(room for room, nodes in rooms.items() if nodes >> rank & 1) == len(admitted)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("seed", range(4))
 def test_the_choice_does_not_depend_on_what_was_asked_before(seed, monkeypatch):
     monkeypatch.setattr(index, "MAX_LOCALITY_MISSES", 3)

@@ -130,7 +130,7 @@ def test_a_topology_of_version_3_gains_the_marks():
         assert Topology.from_dict(stored) == topology
 
 
-@seeds(12, quick=3)
+@seeds(12, quick=1)
 def test_the_index_agrees_with_the_constraints_and_no_node_is_overbooked(seed):
     rng = random.Random(seed)
     nodes, policy = random_cluster(rng, 40)

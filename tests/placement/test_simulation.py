@@ -105,6 +105,7 @@ def never_age(patch):
     altered(patch, submitted_as(submitted=0))
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     ("plant", "verdict", "likely_seed"),
     [

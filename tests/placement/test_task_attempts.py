@@ -114,8 +114,9 @@ def check_placements_without_counts(seed, monkeypatch):
     if seed % 2:  # so that a small cluster takes the code paths that are meant for a large one
         monkeypatch.setattr(room, "_LITTLE_SLACK", 0)
     if seed % 4 == 3:
-        for module in (attempt, domains, reservation):
-            monkeypatch.setattr(module, "_FEW_NODES", 2)
+        for module in (attempt, reservation):
+            monkeypatch.setattr(module, "FEW_NODES", 2)
+        monkeypatch.setattr(domains, "_MAX_NARROW_NODES", 2)
     with_counts = place(*workload)
 
     monkeypatch.setattr(PlacementAttempt, "_has_enough_room_beside_reservations", lambda *_: True)

@@ -39,7 +39,7 @@ def is_local(topology, cores, seats, tasks, wholly=False):
     )
 
 
-@seeds(300, quick=100)
+@seeds(300, quick=30)
 def test_tasks_are_local_whenever_any_choice_makes_them_so(seed):
     rng = random.Random(seed)
     topology = rng.choice([machine(5, 0, 0, 1, 1), machine(3, 0, 1, 2, 3), machine(4, 0, 0, 0, 1, 2, 2)])

@@ -165,6 +165,7 @@ def test_a_job_beyond_its_booking_can_be_preempted_for_what_it_holds():
     assert list(card.engine.running) == ["urgent"]
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("mode", MODES)
 def test_under_changing_readings_a_restored_engine_agrees_and_nothing_leaks(mode):
     rng = random.Random(0)

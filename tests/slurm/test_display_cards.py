@@ -26,6 +26,7 @@ def test_a_display_card_is_listed_only_if_the_policy_enables_it(tmp_path):
     assert "3" in listed_gpus(node, "--policy", policy)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("machine", MACHINES)
 def test_lint_asks_for_the_hooks_only_where_the_masks_need_them(tmp_path, machine):
     node = write(tmp_path / "n.xml", MACHINES[machine])

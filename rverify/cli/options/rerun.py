@@ -36,7 +36,7 @@ class RerunnableCommand(click.Command):
 def rerun_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a RerunnableCommand the arguments `saved_run` and `rerun_of`. Only `rerun` passes the hidden --rerun-of."""
 
-    @click.option("--rerun-of", "old_id", hidden=True)
+    @click.option("--rerun-of", "old_id", hidden=True, help="The job that this one replaces.")
     @functools.wraps(command)
     def with_saved_run(old_id: str | None, **arguments: Any) -> None:
         typed = click.get_current_context().meta[_TYPED_OPTIONS]
