@@ -11,7 +11,7 @@ from fcntl import ioctl
 from struct import pack
 
 import pytest
-from support import RVERIFY, rverify_in_process, wait_until, xml
+from support import RVERIFY, rverify_in_process, wait_until, write, xml
 
 from rverify.cli.render.watch.frame import draw_frame
 from rverify.placement.model.node import Measured
@@ -156,7 +156,7 @@ def test_the_view_follows_the_queue_and_the_window_and_outlives_an_error(termina
     terminal.expect(b"PAUSED")
     terminal.resize(150, 24)
     terminal.expect(b" {70}q quits")
-    (tmp_path / "state" / "ledger.json").write_text("damaged")
+    write(tmp_path / "new.json", "damaged").replace(tmp_path / "state" / "ledger.json")  # an empty one is rebuilt
     terminal.expect(b"this view is out of date")
     os.write(terminal.screen, b"q")
     terminal.expect(re.escape(LEAVE_SCREEN))
