@@ -1,5 +1,6 @@
 """What `run --uri` makes of its options and its command. None of this needs Flux."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -8,11 +9,12 @@ import click
 import pytest
 from support import rverify_in_process
 
-from rverify.base.errors import InputError
+from rverify.base.errors import InputError, UnavailableError
 from rverify.cli.commands.run import run_command
 from rverify.formats.batch_options import BatchOptions
 from rverify.placement.model.jobspecs import job_from_jobspec
 from rverify.plugins.fluxcore.queue import records
+from rverify.plugins.fluxcore.queue.connection import Reply
 from rverify.plugins.fluxcore.queue.flux_jobs import FluxJob
 from rverify.plugins.fluxcore.queue.instance import Abilities
 from rverify.plugins.fluxcore.queue.jobspecs import run_jobspec
@@ -83,6 +85,17 @@ def test_arguments_reach_the_command_byte_for_byte(words):
     command = jobspec_of(["printf", "%s|", *words])["tasks"][0]["command"]
     assert not any("{{" in word for word in command)
     assert subprocess.check_output(command) == b"|".join(words) + b"|"
+
+
+def test_one_argument_with_braces_does_not_make_a_long_command_too_long():
+    words = ["{{x}}" + "é" * 40_000, *[f"data/{number:0100}" for number in range(2000)]]
+    command = jobspec_of(["printf", "%s|", *(word.encode() for word in words)])["tasks"][0]["command"]
+    assert subprocess.check_output(command).decode() == "|".join(words) + "|"
+
+
+def test_a_request_that_no_module_serves_is_put_down_to_a_shutdown():
+    with pytest.raises(UnavailableError, match="is shutting down"):
+        Reply(errno.ENOSYS, "Function not implemented").get()
 
 
 def test_the_command_is_killed_when_flux_kills_the_task_outright():

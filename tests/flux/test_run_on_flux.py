@@ -232,7 +232,7 @@ def test_run_says_that_a_job_of_after_has_failed(queue, tmp_path, capfd):
     queue.ends(failed)
     for words in (("--retries", 1, "true"), ("--each", write(tmp_path / "list", "true\n"))):
         queue.command("run", "--after", failed, *words, status=143)
-        assert f"job {failed} failed" in capfd.readouterr().err
+        assert f"job {failed}, which did not succeed" in capfd.readouterr().err
 
 
 def test_a_command_with_an_equals_sign_runs_beside_a_function_that_bash_has_exported(queue, tmp_path, monkeypatch):
@@ -304,7 +304,8 @@ def test_why_answers_for_every_id_that_run_prints(queue, tmp_path):
     place = running["nodes"][0]
     assert (ended["state"], ended["gpus"], ended["hosts"]) == ("done", place["gpus"], place["host"])
     assert "with exit status 3" in queue.command("why", after).stdout
-    assert after in why(sweep)["note"]
+    assert why(sweep)["note"] == f"it runs after job {after}, which did not succeed"
+    assert why(queue.detach("true", "--after", sweep))["note"] == f"it runs after job {sweep}, which did not succeed"
 
 
 def test_status_leaves_out_a_follow_up_unless_it_needs_an_operator(queue, tmp_path):

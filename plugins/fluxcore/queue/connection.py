@@ -33,6 +33,8 @@ class Reply(NamedTuple):
 
     def get(self) -> Any:
         """Return the payload, or raise the error."""
+        if self.error == errno.ENOSYS:
+            raise UnavailableError(f"the Flux instance is shutting down, or lacks one of its modules: {self.payload}")
         if self.error:
             raise UnavailableError(f"Flux: {self.payload}")
         return self.payload

@@ -47,6 +47,8 @@ _STATE_BY_EXCEPTION = {
 }
 # An `exec` exception has one of these notes if the job's node, or the broker of rank 0, went down under it.
 _NOTE_OF_A_LOST_JOB = re.compile(r"node failure|failed to create guest ns|reattach|not recoverable")
+# Flux names a job that has not met `afterok` in one of these ways.
+_FAILED_DEPENDENCY = re.compile(r"dependency(?: after-success=|: afterok: job |: after: )(\S+)")
 _F58_DIGITS = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 
 
@@ -110,6 +112,13 @@ class FluxJob(NamedTuple):
     def note(self) -> str:
         """Return the note of the exception that ended it, if one did."""
         return str(self.entry.get("exception_note", "")) if self.exception else ""
+
+    @property
+    def cause(self) -> str:
+        """Return the note, in words for a user. Flux says of a list that has failed that it has "never started"."""
+        if self.record and (match := _FAILED_DEPENDENCY.match(self.note)):
+            return f"it runs after job {match[1]}, which did not succeed"
+        return self.note
 
     @property
     def outcome(self) -> Outcome | None:

@@ -6,6 +6,7 @@ directory is missing. So a few lines of /bin/sh come first, and then execute the
 
 from __future__ import annotations
 
+import itertools
 import re
 import shlex
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 from rverify.plugins.fluxcore.queue.records import Settings, decode_word
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
-_NEEDS_ESCAPING = re.compile(rb"([\x80-\xff]+|\{)")
+_NEEDS_ESCAPING = re.compile(r"([\udc80-\udcff]+|\{)")  # bytes that are not UTF-8, or a brace
 
 
 def task_command(argv: Sequence[str], settings: Settings, directory: str, *, merge_output: bool) -> list[str]:
@@ -29,10 +30,9 @@ def task_command(argv: Sequence[str], settings: Settings, directory: str, *, mer
     script = ["exec 2>&1"] if merge_output else []
     script.append(_directory_check(directory))
     script.append(f"umask {settings.umask:03o}")
-    if all(map(_is_plain, words)):
-        command = ["/bin/sh", "-c", "\n".join([*script, 'exec "$@"']), "rverify", *(word.decode() for word in words)]
-    else:
-        command = ["/bin/sh", "-c", "\n".join([*script, "exec " + " ".join(map(_shell_word, words))]), "rverify"]
+    script.append(_exec_line(words))
+    plain_words = [word.decode() for word in words if _is_plain(word)]
+    command = ["/bin/sh", "-c", "\n".join(script), "rverify", *plain_words]
 
     if settings.batch.grace is None:
         return command
@@ -51,24 +51,36 @@ def _directory_check(directory: str) -> str:
     return f"[ . -ef {word} ] || {{ {complaint}; exit 126; }}"
 
 
+def _exec_line(words: Sequence[bytes]) -> str:
+    """Return a line of shell that executes these words, of which the plain ones are the shell's arguments.
+
+    They are not quoted in the line, since Linux limits the script, like any one argument, to 128 KiB.
+    """
+    if all(map(_is_plain, words)):
+        return 'exec "$@"'
+    positions = itertools.count(1)
+    quoted = ['"${' + str(next(positions)) + '}"' if _is_plain(word) else _shell_word(word) for word in words]
+    return "exec " + " ".join(quoted)
+
+
 def _is_plain(word: bytes) -> bool:
     """Return whether Flux passes an argument on as it is."""
     return b"{{" not in word and is_utf8(word)
 
 
 def _shell_word(word: bytes) -> str:
-    r"""Quote any bytes for the shell, as ASCII in which no two braces meet.
+    r"""Quote any bytes for the shell, as text in which no two braces meet.
 
     >>> print(_shell_word(b"a {{b}} \xff"))
     'a '\{\{'b}} '"$(printf '\377')"
     """
     pieces = []
-    for piece in filter(None, _NEEDS_ESCAPING.split(word)):
-        if piece == b"{":
+    for piece in filter(None, _NEEDS_ESCAPING.split(word.decode(errors="surrogateescape"))):
+        if piece == "{":
             pieces.append("\\{")
-        elif piece.isascii():
-            pieces.append(shlex.quote(piece.decode()))
-        else:
-            octal = "".join(f"\\{byte:03o}" for byte in piece)
+        elif _NEEDS_ESCAPING.fullmatch(piece):
+            octal = "".join(f"\\{byte:03o}" for byte in piece.encode(errors="surrogateescape"))
             pieces.append(f"\"$(printf '{octal}')\"")
+        else:
+            pieces.append(shlex.quote(piece))
     return "".join(pieces) or "''"

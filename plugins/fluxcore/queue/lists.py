@@ -104,11 +104,11 @@ class ListRun:
         return outcome
 
     def failed_dependency(self) -> str | None:
-        """Return Flux's words for the job of `--after` that has failed, if the list has been cancelled for that."""
+        """Return the cause, if the list has been cancelled because a job of `--after` did not succeed."""
         if not (self.stop_signal and self._submitter.settings.batch.after):
             return None
         placeholder = self._flux_jobs.get_when_ended(self._placeholder)
-        return placeholder.note if placeholder.exception == "dependency" else None
+        return placeholder.cause if placeholder.exception == "dependency" else None
 
     def _serve_until(
         self, is_done: Callable[[], bool], signals: Signals, on_progress: Callable[[ListProgress], None]

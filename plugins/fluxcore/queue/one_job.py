@@ -86,7 +86,7 @@ class OneJob:
         if self._placeholder:
             self._flux_jobs.on_end(self._placeholder, self._on_placeholder_ended)
             if self._run is None:  # a job of --after had failed already
-                cause = self._flux_jobs.get_when_ended(self._placeholder).note
+                cause = self._flux_jobs.get_when_ended(self._placeholder).cause
                 warn(f"job {self.id} ended in the state cancelled ({cause})")
         outcome = Outcome("cancelled", 128 + signal.SIGTERM)
         while self._run is not None:
@@ -100,7 +100,7 @@ class OneJob:
             if attachment.was_signalled:
                 break
             next_run = None if self._was_cancelled() else run.next_run()
-            cause = run.note or f"exit status {outcome.exit_status}"
+            cause = run.cause or f"exit status {outcome.exit_status}"
             how_it_ended = f"job {self.id} ended in the state {outcome.state} ({cause})"
             if next_run is None:
                 if run.exception:  # otherwise the command's own exit status says enough

@@ -48,7 +48,7 @@ def _cause_of_end(job: Job) -> str | None:
     """Return what Flux says of the exception that ended a job, such as the job for which it was preempted."""
     last = job.runs[-1] if job.runs else job.main
     says_more_than_its_state = last.role != records.PLACEHOLDER or last.exception == "dependency"
-    return last.note if last.note and says_more_than_its_state else None
+    return last.cause if last.cause and says_more_than_its_state else None
 
 
 def _unmet_dependencies(job: Job) -> str | None:
