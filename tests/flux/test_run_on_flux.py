@@ -243,6 +243,12 @@ def test_a_command_with_an_equals_sign_runs_beside_a_function_that_bash_has_expo
     assert (queue.ends(job), queue.log(job)) == ([DONE], "hello true\n")
 
 
+def test_a_log_can_be_read_at_the_moment_that_its_job_ends(queue):
+    for number in range(5):
+        job = queue.detach(f"sleep 0.2; echo {number}")
+        assert (queue.ends(job), queue.log(job)) == ([DONE], f"{number}\n")
+
+
 def test_a_line_that_is_rerun_by_itself_runs_once_and_still_comes_before_what_waited(queue, tmp_path):
     lines = write(tmp_path / "list", f"test -e mended && {HOLD} && echo line >> ran\n")
     sweep = queue.command("run", "--detach", "--name", "single", "--each", lines).stdout.strip()

@@ -16,7 +16,7 @@ from rverify.plugins.fluxcore.queue.connection import Connection
 from rverify.plugins.fluxcore.queue.flux_jobs import Outcome
 from rverify.plugins.fluxcore.queue.folding import Job, progress_of
 from rverify.plugins.fluxcore.queue.rerun import Rerunner, one_rerun_at_a_time
-from rverify.plugins.fluxcore.queue.streams import Output, output_so_far, watch_output
+from rverify.plugins.fluxcore.queue.streams import Output, OutputWatch, output_so_far
 from rverify.plugins.fluxcore.queue.submitter import give_up
 
 _ACTIVE = {"states": ["active"]}
@@ -115,7 +115,8 @@ class FluxJobQueue:
 
     def _stream_output(self, job_id: int) -> Iterator[bytes]:
         pieces: deque[Output | None] = deque()
-        watch_output(self._connection, job_id, pieces.append)
+        watch = OutputWatch(self._connection, job_id, pieces.append)
+        self._catalog.flux_jobs.on_end(job_id, lambda _: watch.job_has_ended())
         while True:
             self._connection.poll_until(lambda: bool(pieces))
             piece = pieces.popleft()

@@ -18,7 +18,7 @@ from rverify.plugins.fluxcore.queue.flux_jobs import FluxJob, FluxJobs, Outcome,
 from rverify.plugins.fluxcore.queue.folding import count_line, line_of, outcome_of_list
 from rverify.plugins.fluxcore.queue.records import Record
 from rverify.plugins.fluxcore.queue.signals import SIGNALS_THAT_END_A_LIST, Signals
-from rverify.plugins.fluxcore.queue.streams import Output, watch_output, write_output
+from rverify.plugins.fluxcore.queue.streams import Output, OutputWatch, write_output
 from rverify.plugins.fluxcore.queue.submitter import Submitter, is_harmless
 
 _MAX_SUBMISSIONS_AT_ONCE = 24  # with 32, Flux starts a second validator, and lines could change places
@@ -180,8 +180,8 @@ class ListRun:
         if not self._submitter.detached:
             self._runs[job_id] = run
             self._waiting_count += 1
-            self._flux_jobs.on_end(job_id, partial(self._on_end, job_id))
-            watch_output(self._connection, job_id, partial(self._on_output, job_id))
+            watch = OutputWatch(self._connection, job_id, partial(self._on_output, job_id))
+            self._flux_jobs.on_end(job_id, partial(self._on_end, job_id, watch))
         if self.stop_signal:
             ending.cancel_all(self._connection, [job_id])
 
@@ -215,7 +215,8 @@ class ListRun:
         elif not write_output(output):
             self._is_output_closed = True
 
-    def _on_end(self, job_id: int, entry: Mapping[str, Any]) -> None:
+    def _on_end(self, job_id: int, watch: OutputWatch, entry: Mapping[str, Any]) -> None:
+        watch.job_has_ended()
         self._runs[job_id].entry = entry
         self._finish_if_over(job_id)
 

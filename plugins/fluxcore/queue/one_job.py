@@ -18,8 +18,8 @@ from rverify.plugins.fluxcore.queue.streams import (
     Event,
     InputSender,
     Output,
+    OutputWatch,
     watch_eventlog,
-    watch_output,
     write_output,
 )
 from rverify.plugins.fluxcore.queue.submitter import RefusedError, Submitter
@@ -147,7 +147,7 @@ class _Attachment:
         self._input: InputSender | None = None  # once its shell is up
         self._has_task = False
         flux_jobs.on_end(job_id, self._on_end)
-        watch_output(self._connection, job_id, self._on_output)
+        self._output_watch = OutputWatch(self._connection, job_id, self._on_output)
         watch_eventlog(self._connection, job_id, "guest.exec.eventlog", self._on_shell_event)
 
     def wait(self, on_wait: Say) -> FluxJob | None:
@@ -203,6 +203,7 @@ class _Attachment:
 
     def _on_end(self, entry: Mapping[str, Any]) -> None:
         self._entry = entry
+        self._output_watch.job_has_ended()
 
 
 def _is_pending(job: FluxJob) -> bool:

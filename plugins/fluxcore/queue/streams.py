@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import base64
 import errno
+import itertools
 import json
 import os
 import select
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from rverify.plugins.fluxcore.queue.connection import Connection, Reply
@@ -31,19 +33,64 @@ class Output(NamedTuple):
     data: bytes  # it is empty for an event that only shows that the job has started
 
 
-def watch_eventlog(connection: Connection, job_id: int, path: str, on_event: Callable[[Event | None], None]) -> None:
+def watch_eventlog(
+    connection: Connection,
+    job_id: int,
+    path: str,
+    on_event: Callable[[Event | None], None],
+    flags: int = _WAIT_FOR_THE_EVENTLOG,
+) -> None:
     """Have each event of one of a job's eventlogs passed to `on_event`, and None after the last."""
 
     def on_reply(reply: Reply) -> None:
         on_event(None if reply.error in _ERRORS_AT_THE_END else json.loads(reply.get()["event"]))
 
-    request = {"id": job_id, "path": path, "flags": _WAIT_FOR_THE_EVENTLOG}
+    request = {"id": job_id, "path": path, "flags": flags}
     connection.send("job-info.eventlog-watch", request, on_reply, is_streaming=True)
 
 
-def watch_output(connection: Connection, job_id: int, on_output: Callable[[Output | None], None]) -> None:
-    """Have all of a job's output passed to `on_output` as it comes, and None after the last."""
-    watch_eventlog(connection, job_id, "guest.output", lambda event: on_output(_output_of(event) if event else None))
+class OutputWatch:
+    """Passes all of a job's output to `on_output` as it comes, and None after the last. Tell it when the job ends.
+
+    A watch that begins just as its job ends may never finish in Flux. So one that then falls silent is begun anew.
+    """
+
+    def __init__(self, connection: Connection, job_id: int, on_output: Callable[[Output | None], None]) -> None:
+        self._watch = partial(watch_eventlog, connection, job_id)
+        self._on_output = on_output
+        self._events_passed_on = 0
+        self._is_finished = False
+        self._watch_output()
+
+    def job_has_ended(self) -> None:
+        """Wait until Flux has stored the job's end, and begin anew if nothing has come meanwhile."""
+        events_before = self._events_passed_on
+
+        def on_event_of_job(event: Event | None) -> None:
+            if event or self._is_finished:
+                return
+            if self._events_passed_on == events_before:
+                self._watch_output(flags=0)
+            else:
+                self.job_has_ended()
+
+        if not self._is_finished:
+            self._watch("eventlog", on_event_of_job, flags=0)
+
+    def _watch_output(self, flags: int = _WAIT_FOR_THE_EVENTLOG) -> None:
+        positions = itertools.count()
+
+        def on_event(event: Event | None) -> None:
+            if self._is_finished or next(positions) < self._events_passed_on:  # the other watch has brought it
+                return
+            if event is None:
+                self._is_finished = True
+                self._on_output(None)
+            else:
+                self._events_passed_on += 1
+                self._on_output(_output_of(event))
+
+        self._watch("guest.output", on_event, flags=flags)
 
 
 def output_so_far(connection: Connection, job_id: int) -> bytes:
