@@ -63,7 +63,10 @@ class Cluster:
     def set_conditions(self, rank: int, conditions: Mapping[int, GpuCondition]) -> bool:
         """Replace the conditions of a node's GPUs, and return whether that changes what fits on it."""
         before = self.pool.state(rank)
-        self.conditions[rank] = conditions
+        if conditions:
+            self.conditions[rank] = conditions
+        else:
+            self.conditions.pop(rank, None)
         self._update_gpu_restrictions([rank])
         return self.pool.state(rank) is not before  # equal states are one object
 

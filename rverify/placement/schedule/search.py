@@ -167,7 +167,9 @@ class JobSearch:
             plan = VictimSearch(self._pool, self._allocations, self._preemptible, attempt).plan(places)
             if plan:
                 return Choice(job, plan.grants, plan.victims)
-        self._record_failure(job_class, attempt)
+        # A job that waits alone has nobody to reserve against, and another try costs less than its place in the cache.
+        if len(self._queue) > 1:
+            self._record_failure(job_class, attempt)
         return None
 
     def _may_preempt(self, job: Job, job_class: JobClass) -> bool:
