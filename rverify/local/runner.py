@@ -23,6 +23,7 @@ from rverify.local.supervise.background import daemonize, is_output_closed
 from rverify.local.supervise.shutdown import is_shutdown
 from rverify.local.supervise.spawn import FORWARDED_SIGNALS, Exit, exit_of, is_from_keyboard
 from rverify.local.supervise.supervisor import Supervisor
+from rverify.local.system.files import delaying_removal
 
 if TYPE_CHECKING:
     from rverify.local.running_list import RunningList
@@ -124,15 +125,23 @@ class Runner:
 
             # 3. Run a transaction.
             if needs_sync:
-                client.sync()
+                self._sync_and_start()
                 next_poll = min(next_poll, time.monotonic() + client.poller.interval)
             if is_done():
                 return
 
-            # 4. Sleep, unless a job may just have got its GPUs.
+            # 4. Sleep, unless the transaction may have left more to do.
             timeout = 0.0 if needs_sync else self._seconds_to_sleep(next_poll)
             if received := self._supervisor.wait_for_signal(timeout):
                 self._handle_signal(received)
+
+    def _sync_and_start(self) -> None:
+        """Run a transaction, and start the jobs that it has placed before the old ledger.json is freed."""
+        with delaying_removal(self._client.ledger.directory.json_files.ledger_path):
+            self._client.sync()
+            if any(own.has_started for own in self._without_commands()):
+                self._handle_pending_signals()
+                self._start_commands()
 
     def _seconds_to_sleep(self, next_poll: float) -> float:
         seconds = min(next_poll, self._runs.next_time_limit) - time.monotonic()

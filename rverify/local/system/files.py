@@ -33,6 +33,23 @@ def open_folder(path: FilePath) -> Iterator[int]:
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def delaying_removal(path: FilePath) -> Iterator[None]:
+    """Keep a file's space in use until the block ends, even if the file is replaced within it.
+
+    Freeing the space can wait for the disk, as on ext4 with `discard`. That wait then comes after the block.
+    """
+    try:
+        descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    except OSError:
+        descriptor = None
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
 def move_to_high_descriptor(descriptor: int) -> int:
     """Renumber a descriptor that a job will inherit, so that a script's `exec 3>file` cannot close it."""
     try:
