@@ -125,21 +125,26 @@ def open_regular(path: FilePath, flags: int = os.O_RDONLY, owner: int | None = N
 
     This is for folders that other users may write to: no link is followed, and nothing blocks on a pipe.
     """
+    descriptor, _size = _open_with_size(path, flags, owner)
+    return descriptor
+
+
+def _open_with_size(path: FilePath, flags: int, owner: int | None) -> tuple[int, int]:
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
     info = os.fstat(descriptor)
     if not stat.S_ISREG(info.st_mode) or owner not in (None, info.st_uid):
         os.close(descriptor)
         raise OSError(errno.EINVAL, "not a plain file of the expected user", str(path))
-    return descriptor
+    return descriptor, info.st_size
 
 
 def read_regular(path: FilePath, owner: int | None = None) -> bytes | None:
     """Return the content of a regular file, or None if there is no such file. See `open_regular` for the errors."""
     try:
-        descriptor = open_regular(path, owner=owner)
+        descriptor, size = _open_with_size(path, os.O_RDONLY, owner)
     except FileNotFoundError:
         return None
     try:
-        return os.read(descriptor, min(os.fstat(descriptor).st_size, MAX_FILE_BYTES))
+        return os.read(descriptor, min(size, MAX_FILE_BYTES))
     finally:
         os.close(descriptor)

@@ -230,6 +230,7 @@ class _JobChanges:
         own.registration.close()
         if not self._directory.pipes.is_held(own.id):
             self._remove(own, own.job, outcome)
+            state.released.add(own.id)
         state.tell_dependents(own.id, has_succeeded=outcome is not None and outcome.state == "done")
         del self._own_jobs.by_id[own.id]
         state.on_rollback.append(partial(self._own_jobs.by_id.update, {own.id: own}))

@@ -298,7 +298,7 @@ class Ledger:
             with contextlib.suppress(OSError):
                 self.health.store_conditions(locked_folder, state.topology, state.engine.conditions_of(0))
         for job_id in directory.pipes.job_ids():
-            if not state.job(job_id) and not directory.pipes.is_held(job_id):
+            if not state.job(job_id) and (job_id in state.released or not directory.pipes.is_held(job_id)):
                 directory.pipes.remove(job_id)
         if not directory.within:  # a nested job's GPU time is already counted for the job around it
             self._unwritten_history += ended

@@ -70,7 +70,9 @@ class State:
         self.boot_time = clock.boot_time()  # all times in here go with this
         self.begin_transaction()
         self.node = node
+        self._displays = _display_gpus(node)
         self._rules = rules
+        self._policy_digest = policy_digest(rules.policy.data)
         self.next_id = _read_counter(data["next_id"])
         self.log_end = LogPosition(*map(_read_counter, data["log"]))
         self.unrecorded = [Unrecorded(int(item["user"]), history.parse(item["job"])) for item in data["unrecorded"]]
@@ -118,6 +120,7 @@ class State:
         self.decisions: list[Decision] = []  # to be logged as events
         self.offered: dict[str, Job] = {}  # by this very transaction
         self.to_wake: set[str] = set()
+        self.released: set[str] = set()  # this process's jobs whose pipes it has found that nothing holds any more
         self.on_rollback: list[Callable[[], object]] = []  # called, last first, if the transaction fails
         self._is_scheduled = False
 
@@ -126,7 +129,7 @@ class State:
         return {
             "version": LEDGER_VERSION,
             "clock": write_clock(self.boot_time),
-            "policy_digest": policy_digest(self._rules.policy.data),
+            "policy_digest": self._policy_digest,
             "jobs": [write_job(job, self.dispatches[job.id]) for job in self.jobs],
             "claims": [write_job(claim) for claim in self.engine.claims.values()],
             "temporary_limits": self.limits.to_dict(),
@@ -246,6 +249,7 @@ class State:
         if rules.policy != self._rules.policy and not is_first:
             self.log([decisions.PolicyChanged()])
         self._rules = rules
+        self._policy_digest = policy_digest(rules.policy.data)
         if rules.standing:
             self.limits = TemporaryLimits({}, ())
         self._set_policy(self.limits.overlays(), self._named_displays)
@@ -258,6 +262,7 @@ class State:
             node = with_removed_cards(node, self.node)
         self.engine.apply(commands.SetNodes([node.node]), self.now)
         self.node = node
+        self._displays = _display_gpus(node)
         self._mark_changed()
 
     def set_other_directories(self, others: OtherDirectories) -> None:
@@ -316,7 +321,7 @@ class State:
             self._forget_controls(job.id)
         else:
             self.put(job, dispatch)
-        self.log([decisions.Started(job, (self.node.node,))])
+        self.log([decisions.Started(job, (self.engine.node_table.nodes[0],))])
         if dispatch.parent:
             self.to_wake.add(dispatch.parent)  # if it is a line of a list, that may now start another
 
@@ -387,15 +392,11 @@ class State:
     def _accepted(self) -> list[Job]:
         return [decision.job for decision in self.decisions if isinstance(decision, decisions.Started)]
 
-    @property
-    def _displays(self) -> IdSet:
-        return IdSet(gpu.id for gpu in self.topology.gpus if gpu.display_only)
-
     def _update_policy(self, submitting: Job | None = None) -> None:
         """Bring the engine's policy in line with the temporary limits, and with the display GPUs that jobs name."""
         overlays = self.limits.overlays(as_given=submitting is not None)
         named_displays = _NO_GPUS
-        if any(gpu.display_only for gpu in self.topology.gpus):
+        if self._displays:
             masks = {job.request.need.gpu_mask for job in (*self.jobs, submitting) if job} - {ANY}
             named_displays = IdSet.union(map(IdSet.from_mask, masks)) & self._displays
         if overlays != self._overlays or named_displays != self._named_displays:
@@ -419,7 +420,7 @@ class State:
     def _book_other_jobs(self) -> None:
         """Book the other directories' jobs anew if they have changed, or if the node or its limits have."""
         holdings = self.other_directories.holdings
-        if self._other_jobs_booked_under is self.node_type or not (self.other_jobs or holdings):
+        if not (self.other_jobs or holdings) or self._other_jobs_booked_under is self.node_type:
             return
         snapshot = self.engine.snapshot()
         own = [job for job in snapshot.jobs if job.id not in self.other_jobs]
@@ -483,6 +484,10 @@ class State:
 def empty_ledger(next_id: int, log_end: LogPosition) -> dict[str, Any]:
     """Return the content of a ledger.json that has no jobs."""
     return {"jobs": [], "claims": [], "temporary_limits": {}, "next_id": next_id, "log": log_end, "unrecorded": []}
+
+
+def _display_gpus(node: StoredNode) -> IdSet:
+    return IdSet(gpu.id for gpu in node.topology.gpus if gpu.display_only)
 
 
 def _read_counter(value: object) -> int:

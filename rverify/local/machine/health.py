@@ -120,10 +120,13 @@ class Health:
     def stored_conditions(self, topology: Topology) -> dict[int, GpuCondition]:
         """Return the findings in health.json, by GPU id."""
         try:
-            stored = json.loads(read_regular(self._file) or b"{}")
+            data = read_regular(self._file)
+            if not data:
+                return {}
+            stored = json.loads(data)
             findings = dict(stored["findings"]) if stored["version"] == _VERSION else {}
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            return {}  # it is absent or damaged, and the next finding replaces it
+            return {}  # it is damaged, and the next finding replaces it
         return {gpu.id: GpuCondition(str(findings[_key(gpu)])) for gpu in topology.gpus if _key(gpu) in findings}
 
     def conditions(

@@ -144,7 +144,7 @@ class JobFiles:
 
     def create_log(self, job_id: str) -> int:
         """Create a job's log, which only its user and the admin can read, and return a descriptor of it."""
-        self._layout.make_own_folder("jobs")
+        self.make_folder()
         descriptor = os.open(self.path(job_id, "log"), os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         if self._layout.owner not in (0, os.geteuid()):
             with contextlib.suppress(OSError):  # on a file system without ACLs, only root can read it for the admin

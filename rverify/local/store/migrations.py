@@ -21,6 +21,7 @@ from rverify.placement.model.node_table import NodeTable
 from rverify.placement.model.policy import Policy
 
 _Json = dict[str, Any]
+_NO_POLICY = Policy()
 
 
 def node_from_version_1(old: _Json) -> _Json:
@@ -57,7 +58,7 @@ def rules_from_version_1(old_ledger: _Json, node: Node) -> Rules:
 
 def with_remembered_policy_standing(rules: Rules) -> Rules:
     """Turn a policy that an older release remembered from a run's flags into a standing one, as `init` sets."""
-    if rules.standing is None and rules.policy != Policy():
+    if rules.standing is None and rules.policy != _NO_POLICY:
         return rules._replace(standing=PolicySource())
     return rules
 

@@ -143,6 +143,7 @@ def _read_request(data: _Json) -> Request:
     return Request(_read_need(data["need"]), min_count, bool(data["spread"]), max_hca=max_hca)
 
 
+@lru_cache(maxsize=256)  # each transaction writes every job, and most ask for the same
 def _write_need(need: Need) -> _Json:
     return {
         "cores": need.cores,

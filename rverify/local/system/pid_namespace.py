@@ -12,6 +12,7 @@ import re
 from functools import cache
 from typing import NamedTuple
 
+_CHUNK_BYTES = 1 << 14
 _NAMESPACED_PIDS = re.compile(rb"^NSpid:(.*)$", re.MULTILINE)
 _PID_OF_DESCRIPTOR = re.compile(rb"^Pid:\s*([0-9]+)$", re.MULTILINE)
 
@@ -24,10 +25,18 @@ class _Position(NamedTuple):
 def read_file(path: str) -> bytes:
     """Return a file of /proc, or empty bytes if it cannot be read."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+        descriptor = os.open(path, os.O_RDONLY)  # `open` would add three system calls, to learn a size that is 0
     except OSError:
         return b""
+    try:
+        chunks = []
+        while chunk := os.read(descriptor, _CHUNK_BYTES):
+            chunks.append(chunk)
+        return b"".join(chunks)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
 
 
 def own_namespace() -> int | None:
