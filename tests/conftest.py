@@ -58,6 +58,8 @@ def _outside_any_allocation():
             if name.startswith(("FLUX_", "SLURM_", "HWLOC_", "UCX_", "NCCL_", "ZE_")) or "VISIBLE_DEVICES" in name:
                 patch.delenv(name)
         patch.delenv("RVERIFY_STATE_DIR", raising=False)
+        # Flux runs its start-up scripts with a socket as input. An outermost bash would then read the user's .bashrc.
+        patch.setenv("SHLVL", "1")
         yield
 
 
