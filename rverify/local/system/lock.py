@@ -7,7 +7,6 @@ import fcntl
 import os
 import signal
 import time
-from _signal import pthread_sigmask  # type: ignore[import-not-found]  # `signal` slowly makes an enum of each number
 from collections.abc import Iterator
 from math import inf
 from pathlib import Path
@@ -59,12 +58,12 @@ def lock_descriptor(descriptor: int, folder: Path, timeouts: LockTimeouts) -> It
     """Lock an open file for the block, or raise LockBusyError. `folder` is where the lock's holders make changes."""
     _acquire(descriptor, folder, timeouts)
     # Ctrl-Z takes effect only once the lock is free again.
-    earlier_mask = pthread_sigmask(signal.SIG_BLOCK, _TERMINAL_STOP_SIGNALS)
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TERMINAL_STOP_SIGNALS)
     try:
         yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a fork may have a copy of the descriptor
-        pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
 
 def _acquire(descriptor: int, folder: Path, timeouts: LockTimeouts) -> None:
