@@ -167,8 +167,8 @@ class JobSearch:
             plan = VictimSearch(self._pool, self._allocations, self._preemptible, attempt).plan(places)
             if plan:
                 return Choice(job, plan.grants, plan.victims)
-        # A job that waits alone has nobody to reserve against, and another try costs less than its place in the cache.
-        if len(self._queue) > 1:
+        # A job that waits alone has nobody to reserve against. On a single node, another try costs less than caching.
+        if len(self._queue) > 1 or len(self._pool.node_table.nodes) > 1:
             self._record_failure(job_class, attempt)
         return None
 
