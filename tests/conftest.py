@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import uuid
@@ -61,6 +62,14 @@ def _outside_any_allocation():
         # Flux runs its start-up scripts with a socket as input. An outermost bash would then read the user's .bashrc.
         patch.setenv("SHLVL", "1")
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _commands_heed_signals():
+    """Commands get SIGINT and SIGHUP even if the tests ignore those, as they do in the background or under nohup."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # a child inherits SIG_IGN, but not a handler
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,7 +4,6 @@ import re
 import signal
 import subprocess
 import sys
-from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -116,8 +115,7 @@ def test_events_follow(box):
 def test_status_watch_shows_each_change(box):
     box.run("--", "true")
     watch = [RVERIFY, "status", "--watch", "--interval", "0.1", "--state-dir", box.state]
-    heeds_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell has it ignored
-    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True, preexec_fn=heeds_ctrl_c) as watcher:
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as watcher:
         assert "4 GPUs" in watcher.stdout.readline()
         box.do("pause")
         assert any("PAUSED" in line for line in watcher.stdout)
