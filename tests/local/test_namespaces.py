@@ -12,7 +12,9 @@ from support import RVERIFY, wait_until, xml
 from rverify.local.liveness.folder_locks import FolderLocks, jobs_with_locks
 from rverify.local.system.processes import Process
 
-CLOSES_ITS_FILES = f"exec {sys.executable} -Sc 'import os, time; os.closerange(3, 999); time.sleep(300)'"
+CLOSES_ITS_FILES = (
+    f"exec {sys.executable} -Sc 'import os, sys, time; os.closerange(3, 999); os.mkdir(sys.argv[1]); time.sleep(300)'"
+)
 
 
 @pytest.fixture
@@ -67,7 +69,10 @@ def test_a_job_out_of_sight_keeps_its_gpu_for_just_as_long_as_it_lives(box, cont
     box.init("--gpus", "0")
     jobs_side = Side(box, container(*PIDS))
     other_side = Side(box, container(*PIDS))
-    job = jobs_side.start(script=CLOSES_ITS_FILES)
+    closed = box.folder / "closed"
+    job = jobs_side.start(script=f"{CLOSES_ITS_FILES} {closed}")
+    wait_until(closed.exists)
+    # `run` has the pipe open twice, so the third is the fork that holds it for the command.
     wait_until(lambda: jobs_side.container.run("sh", "-c", "ls -l /proc/[0-9]*/fd/ || :").stdout.count("leases/1") == 3)
     jobs_side.signal(jobs_side.supervisor_of(job), "KILL")
     assert not other_side.has_room()

@@ -76,7 +76,8 @@ def test_use_and_requeued_runs_live_and_from_a_saved_file(tmp_path, monkeypatch)
         requeued = submit(cluster, "--gres=gpu:1", script='[ "$SLURM_RESTART_COUNT" ] || sleep 600', wait=True)
         cluster.run("scontrol", "requeue", requeued)
         cluster.wait_until(lambda: cluster.out("squeue", "-hj", requeued, "-o%T") == "PENDING", "the requeue")
-        cluster.run("scontrol", "update", f"JobId={requeued}", "StartTime=now")
+        # slurmd refuses a job that comes back within the second in which it was ended.
+        cluster.run("scontrol", "update", f"JobId={requeued}", "StartTime=now+3seconds")
         cluster.wait_until(lambda: states() == ["COMPLETED", "COMPLETED", "REQUEUED", "COMPLETED"], "the records", 120)
 
         live = rows("--slurm", "--by", "job")

@@ -79,7 +79,8 @@ class Site:
 
     def wait_until_it_runs_elsewhere(self, job):
         self.wait_for_requeue(job)
-        self.cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm delays it by two minutes
+        # Slurm delays it by two minutes. Within the second of its end, a node that it had would refuse it.
+        self.cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+2seconds")
         self.cluster.wait_until(lambda: self.cluster.out("squeue", "-ho%T %N", "-j", job) == "RUNNING good", "its run")
 
 
