@@ -40,18 +40,23 @@ from rverify.topology.model import Topology
 _MAX_SECONDS_BETWEEN_POLLS = 1
 
 
-class _Held(NamedTuple):
-    id: str  # of its job
-    gpus: tuple[int, ...]  # their ids, as `status` shows them
-    env: dict[str, str]  # the whole environment for a child process that is to use the GPUs
-
-
-class Lease(_Held):
+class Lease:
     """The GPUs that a `with rverify.lease()` block holds."""
 
-    ending: str | None = None  # `cancelled`, `preempted` or `timed-out`, once the block should end
-    _topology: Topology
-    _accessible: IdSet | None  # the GPUs that a device cgroup lets this process open
+    __slots__ = ("_accessible", "_topology", "ending", "env", "gpus", "id")
+
+    def __init__(
+        self, id: str, gpus: tuple[int, ...], env: dict[str, str], topology: Topology, accessible: IdSet | None
+    ) -> None:
+        self.id = id  # of its job
+        self.gpus = gpus  # their ids, as `status` shows them
+        self.env = env  # the whole environment for a child process that is to use the GPUs
+        self.ending: str | None = None  # `cancelled`, `preempted` or `timed-out`, once the block should end
+        self._topology = topology
+        self._accessible = accessible  # the GPUs that a device cgroup lets this process open
+
+    def __repr__(self) -> str:
+        return f"Lease(id={self.id!r}, gpus={self.gpus!r})"
 
     @property
     def indexes(self) -> tuple[int, ...]:
@@ -171,10 +176,8 @@ class _LeasedJob:
     def hand_out(self, env: Mapping[str, str]) -> Lease:
         """Return what the block gets, once the job has started."""
         submission = self._client.submission
-        held = Lease(self.own.id, self.own.job.grants[0].gpus, dict(env))
-        held._topology = self._client.ledger.health.live_topology(submission.node.topology)
-        held._accessible = submission.accessible_gpus
-        return held
+        topology = self._client.ledger.health.live_topology(submission.node.topology)
+        return Lease(self.own.id, self.own.job.grants[0].gpus, dict(env), topology, submission.accessible_gpus)
 
     def watch(self, held: Lease) -> None:
         """Sync the job with the ledger, in a thread, and end it when that is asked for."""
