@@ -47,9 +47,9 @@ def test_under_a_mask(tmp_path, monkeypatch, machine, env, gpus, indexes):
 
 def test_they_follow_a_mask_that_the_process_takes_over(tmp_path, monkeypatch):
     with lease(topology=xml("two-socket"), state_dir=tmp_path / "state", gpus=3) as held:
-        job, gpus, env = pickle.loads(pickle.dumps(held))
-        assert (job, gpus, held.indexes) == ("1", (3,), (3,))
-        monkeypatch.setenv(CUDA, env[CUDA])
+        copy = pickle.loads(pickle.dumps(held))
+        assert (copy.id, copy.gpus, held.indexes) == ("1", (3,), (3,))
+        monkeypatch.setenv(CUDA, copy.env[CUDA])
         assert held.indexes == (0,)
         monkeypatch.setenv(CUDA, "-1")
         with pytest.raises(UnavailableError, match=f"GPU 3 has no index in this process under {CUDA}=-1"):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 import click
 
 from rverify.base.records import to_json
 from rverify.base.text import printable
 from rverify.cli.options.common import PATH, Parsed
-from rverify.cli.options.target import target_options
+from rverify.cli.options.target import deferred_target_options
 from rverify.cli.render.terminal import echo_json
 from rverify.cli.render.usage import draw_usage, usage_text
 from rverify.control import Control
@@ -52,7 +53,7 @@ _WHEN = Parsed("when", lambda text: parse_moment(text, time.time()))
 )
 @click.option("--jobs", "as_jobs", is_flag=True, help="Print the jobs as a job list, for `place` to replay.")
 @click.option("--svg", is_flag=True, help="Plot the GPUs held over time, as SVG.")
-@target_options
+@deferred_target_options
 def usage_command(
     since: float | None,
     until: float | None,
@@ -62,7 +63,7 @@ def usage_command(
     shards_per_gpu: int | None,
     as_jobs: bool,
     svg: bool,
-    control: Control,
+    open_control: Callable[[], Control],
     as_json: bool,
 ) -> None:
     """Show who held GPUs, how much they used them, and how long they waited.
@@ -94,7 +95,7 @@ def usage_command(
             saved, window, by, with_requests=as_jobs, needs_times=needs_times, shards_per_gpu=shards_per_gpu
         )
     else:
-        history = control._history(window, as_jobs)
+        history = open_control()._history(window, as_jobs)
     if as_jobs:
         click.echo(job_list_text(history))
     else:
