@@ -87,8 +87,10 @@ def _rows_in(directory: StateDirectory, with_ended: bool) -> list[JobRow]:
         records = [files.read(job_id, directory.pipes.user_of(job_id)) for job_id in alive]
     rows = _completed(directory, [_row_of(directory, record, alive) for record in records if record])
 
-    without_record = alive | first_release_job_ids(directory) if with_ended else alive
-    without_record = without_record - {row.id for row in rows}
+    known = set(alive)
+    if with_ended:
+        known |= first_release_job_ids(directory)
+    without_record = known - {row.id for row in rows}
     rows += rows_from_events(directory, without_record, alive)
     return sorted(rows, key=lambda row: job_number(row.id))
 

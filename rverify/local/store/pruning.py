@@ -78,11 +78,13 @@ def _expired_jobs(directory: StateDirectory) -> Iterator[str]:
     excess = len(job_ids) - MAX_RECORDS
     for position, job_id in enumerate(job_ids):
         record = files.read(job_id, os.geteuid())
-        if position >= excess and record and record.submitted >= cutoff and files.modified(job_id) >= cutoff:
+        is_beyond_max = position < excess
+        is_old = files.modified(job_id) < cutoff
+        if not is_beyond_max and not is_old and record and record.submitted >= cutoff:
             return
         if job_id in alive or (record and _awaits_rerun(files, record)):
             continue
-        if files.modified(job_id) < cutoff or (position < excess and not files.exists(job_id, "run")):
+        if is_old or (is_beyond_max and not files.exists(job_id, "run")):
             yield job_id
 
 
