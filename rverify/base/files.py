@@ -148,3 +148,10 @@ def read_regular(path: FilePath, owner: int | None = None) -> bytes | None:
         return os.read(descriptor, min(size, MAX_FILE_BYTES))
     finally:
         os.close(descriptor)
+
+
+def current_umask() -> int:
+    """Return this process's umask."""
+    mask = os.umask(0o077)  # it can be read only by setting it
+    os.umask(mask)
+    return mask

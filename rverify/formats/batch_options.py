@@ -11,6 +11,7 @@ from rverify.base.units import parse_duration
 DEFAULT_GRACE = 10
 EXIT_CANCELLED = 128 + signal.SIGTERM
 EXIT_TIMED_OUT = 124  # as from timeout(1)
+EXIT_NOT_KNOWN = 125  # of a job whose exit status is not on record
 
 
 class BatchOptions(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from rverify.base.accounts import name_of_uid
 from rverify.base.errors import InputError, RverifyError
 from rverify.base.files import open_regular
+from rverify.formats.batch_options import EXIT_NOT_KNOWN
 from rverify.local.client.lookup import directory_of_job, unknown_job_error
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.job_record import Outcome
@@ -20,7 +21,7 @@ _SECONDS_FOR_THE_RELEASE = 2
 class OutcomeLostError(RverifyError):
     """A job has ended without an exit status on record, because its `rverify run` was killed."""
 
-    status = 125
+    status = EXIT_NOT_KNOWN
 
     def __init__(self, job_id: str) -> None:
         super().__init__(f"job {job_id} is over, but its exit status is not known: its `rverify run` was killed")

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
 from rverify.base.text import quoted
-from rverify.formats.batch_options import exit_status_of
+from rverify.formats.batch_options import EXIT_NOT_KNOWN, exit_status_of
 from rverify.plugins.fluxcore.queue import records
 from rverify.plugins.fluxcore.queue.connection import Connection
 from rverify.plugins.fluxcore.queue.names import PLACEHOLDER_SUFFIX
 from rverify.plugins.fluxcore.queue.records import Record
 from rverify.plugins.fluxcore.rpc import LOOKUP_JSON_DECODE
 
-_EXIT_NOT_KNOWN = 125
 _INACTIVE = 64  # the last of Flux's job states (RFC 21)
 ATTRIBUTES = [
     "userid",
@@ -61,7 +60,7 @@ class Outcome(NamedTuple):
     @property
     def status_to_exit_with(self) -> int:
         """Return the exit status, or the one that stands for an unknown one."""
-        return _EXIT_NOT_KNOWN if self.exit_status is None else self.exit_status
+        return EXIT_NOT_KNOWN if self.exit_status is None else self.exit_status
 
 
 class FluxJob(NamedTuple):

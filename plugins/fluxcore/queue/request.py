@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rverify.base.errors import InputError
+from rverify.base.files import current_umask
 from rverify.base.text import printable
 from rverify.base.units import format_duration
 from rverify.binding.runtimes import MASK_VARIABLES
@@ -80,7 +81,7 @@ def template_of(request: FluxRequest, name: str, abilities: Abilities) -> Templa
     if batch.time_limit and batch.grace is None:  # with a grace period, the limit sends SIGTERM and not SIGALRM
         batch = batch._replace(grace=min(DEFAULT_GRACE, abilities.max_grace))
     name = printable(os.fsencode(name).decode(errors="backslashreplace"))
-    settings = Settings(name, request.priority, batch, _umask(), odd_variables)
+    settings = Settings(name, request.priority, batch, current_umask(), odd_variables)
     return Template(_resources(request), system, settings)
 
 
@@ -157,9 +158,3 @@ def _working_directory() -> str:
     if not is_utf8(directory):
         raise InputError("the name of the current directory is not UTF-8, so a Flux job cannot start in it")
     return directory.decode()
-
-
-def _umask() -> int:
-    umask = os.umask(0)
-    os.umask(umask)
-    return umask

@@ -13,11 +13,10 @@ from rverify.cli.options.common import Parsed, json_option
 from rverify.cli.options.state_dir import state_dir_option
 from rverify.cli.options.uri import uri_option
 from rverify.cli.render.jobs import end_verb, jobs_json, jobs_table
+from rverify.formats.batch_options import EXIT_NOT_KNOWN
 from rverify.job_queue import JobQueue
 from rverify.local.job_queue import LocalJobQueue
 from rverify.placement.report.job_rows import ACTIVE_STATES, STATES, JobFilter, parse_states
-
-_EXIT_NOT_KNOWN = 125
 
 
 @click.command("jobs")
@@ -50,8 +49,9 @@ def jobs_command(
       rverify jobs --all --name 'sweep*'
       rverify jobs --state failed,timed-out --json
     """
-    states = [state for states in state_lists for state in states] or (STATES if show_all else ACTIVE_STATES)
-    jobs = _open_queue(uri, state_dir).jobs(JobFilter(states, name))
+    named_states = [state for states in state_lists for state in states]
+    default_states = STATES if show_all else ACTIVE_STATES
+    jobs = _open_queue(uri, state_dir).jobs(JobFilter(named_states or default_states, name))
     print(jobs_json(jobs) if as_json else jobs_table(jobs, time.time()))
 
 
@@ -76,7 +76,7 @@ def wait_command(jobs: tuple[str, ...], uri: str | None, state_dir: str | None) 
         elif job.state not in ("done", "failed") or (job.exit_status and len(jobs) > 1):
             # Of one job that has merely failed, our own exit status says enough.
             _tell(f"job {job.id} {end_verb(job.state)}, with exit status {job.exit_status}")
-        statuses.append(_EXIT_NOT_KNOWN if job.exit_status is None else job.exit_status)
+        statuses.append(EXIT_NOT_KNOWN if job.exit_status is None else job.exit_status)
     first_failure = next((status for status in statuses if status != 0), 0)
     raise click.exceptions.Exit(first_failure)
 

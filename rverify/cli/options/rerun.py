@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from rverify.base.files import current_umask
 from rverify.local.client.lookup import directory_of_job
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.saved_run import RerunOf, SavedRun
@@ -40,7 +41,7 @@ def rerun_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_saved_run(old_id: str | None, **arguments: Any) -> None:
         typed = click.get_current_context().meta[_TYPED_OPTIONS]
-        saved_run = SavedRun(typed, list(arguments["command"]), dict(os.environ), _umask())
+        saved_run = SavedRun(typed, list(arguments["command"]), dict(os.environ), current_umask())
         rerun_of = None
         if old_id and arguments["state_dir"]:
             directory = directory_of_job(StateDirectory(Path(arguments["state_dir"])), old_id)
@@ -48,9 +49,3 @@ def rerun_options(command: Callable[..., None]) -> Callable[..., None]:
         command(saved_run=saved_run, rerun_of=rerun_of, **arguments)
 
     return with_saved_run
-
-
-def _umask() -> int:
-    mask = os.umask(0o077)  # it can be read only by setting it
-    os.umask(mask)
-    return mask

@@ -20,7 +20,7 @@ from rverify.base.atomic import discard_file, replace_file
 from rverify.base.errors import InputError
 from rverify.base.files import read_regular
 from rverify.local.store.job_files import JobFiles
-from rverify.local.store.job_record import JobRecord
+from rverify.local.store.job_record import DAMAGE_ERRORS, JobRecord
 from rverify.local.store.os_text import from_stored, to_stored
 
 VERSION = 1
@@ -97,7 +97,7 @@ def read_saved_run(job_files: JobFiles, job_id: str) -> SavedRun | None:
             return _checked(stored)
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}", path) from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except DAMAGE_ERRORS:
         raise InputError("the file is damaged, so submit the job anew", path) from None
     raise InputError(f"has version {stored['version']!r:.20}; upgrade rverify to read it", path)
 
