@@ -101,7 +101,12 @@ def test_no_limit_is_passed_no_session_leaks_and_no_exit_status_is_lost(lab, is_
     lab.do(lab.admin, "pause")
     callers = [lab.spawn(users[n % len(users)], "run", "--", "sh", "-c", WITNESS, n, n % 60) for n in range(200)]
     ledger = lab.state / ("queue/ledger.json" if is_shared else "ledger.json")
-    wait_until(lambda: len(json.loads(ledger.read_text())["jobs"]) == 200, 400)
+
+    def are_all_queued():
+        assert [caller.returncode for caller in callers if caller.poll() is not None] == []
+        return len(json.loads(ledger.read_text())["jobs"]) == len(callers)
+
+    wait_until(are_all_queued, 400)
     lab.do(lab.admin, "resume")
     wait_until(lambda: len(list(lab.work.glob("ran.*"))) > 20, 200)  # by now no caller remembers the pause
     chaos = Chaos(lab, callers, is_shared)

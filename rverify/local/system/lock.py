@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import os
 import signal
 import time
 from collections.abc import Iterator
@@ -15,11 +14,11 @@ from typing import NamedTuple
 from rverify.base.errors import UnavailableError
 from rverify.base.text import shortened
 from rverify.local.system.files import open_folder
-from rverify.local.system.pid_namespace import pid_of_listed
+from rverify.local.system.lock_holder import find_holder
 from rverify.local.system.processes import arguments, is_stopped
 
 _LONGEST_PAUSE_SECONDS = 1
-_SECONDS_BETWEEN_HOLDER_CHECKS = 0.5
+_SECONDS_BETWEEN_LOOKUPS = 0.5
 _TERMINAL_STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -38,7 +37,7 @@ class LockBusyError(UnavailableError):
 
     def __init__(self, folder: Path, pid: int | None) -> None:
         self.is_stopped = pid is not None and is_stopped(pid)
-        holder = f"process {pid} ({shortened(' '.join(arguments(pid)))})" if pid else "another process"
+        holder = f"process {pid} ({_command_on_one_line(pid)})" if pid else "another process"
         advice = f", and is stopped. Continue it with: kill -CONT {pid}" if self.is_stopped else " and does not let go"
         super().__init__(f"{folder}: {holder} holds the lock{advice}")
 
@@ -67,49 +66,56 @@ def lock_descriptor(descriptor: int, folder: Path, timeouts: LockTimeouts) -> It
 
 
 def _acquire(descriptor: int, folder: Path, timeouts: LockTimeouts) -> None:
-    began = last_check = last_progress = time.monotonic()
-    last_seen = None
+    """Take the lock. To look up its holder slows that holder down, so this is done only once the folder is quiet."""
+    if _try_lock(descriptor):
+        return
+    modified = _modification_time(folder)
+    if not timeouts.total:
+        is_quiet = abs(time.time() - modified) >= timeouts.stopped
+        raise LockBusyError(folder, find_holder(descriptor) if is_quiet else None)
+
+    began = last_progress = time.monotonic()
+    last_lookup = -inf
+    last_holder = None
     while True:
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not timeouts.total:
-            raise LockBusyError(folder, _holder_of(descriptor))
         # The pauses grow, since many waiters that try often would take the CPU from the holder.
         time.sleep(min(0.002 + (time.monotonic() - began) / 4, _LONGEST_PAUSE_SECONDS))
+        if _try_lock(descriptor):
+            return
         now = time.monotonic()
-        if now - last_check < _SECONDS_BETWEEN_HOLDER_CHECKS:
-            continue
-        last_check = now
-        holder = _holder_of(descriptor)
-        # Another holder, or a change in the folder, shows that the lock is busy rather than stuck.
-        seen = (holder, _modification_time(folder))
-        if seen != last_seen:
-            last_seen = seen
+
+        # A change in the folder, or another holder, shows that the lock is busy rather than stuck.
+        if (modified_now := _modification_time(folder)) != modified:
+            modified = modified_now
             last_progress = now
+            last_holder = None
+        holder = None
+        if now - last_progress >= timeouts.stopped and now - last_lookup >= _SECONDS_BETWEEN_LOOKUPS:
+            last_lookup = now
+            holder = find_holder(descriptor)
+        if holder and last_holder and holder != last_holder:
+            last_progress = now
+        last_holder = holder or last_holder
+
         limit = timeouts.stopped if holder and is_stopped(holder) else timeouts.stuck
         if now - last_progress >= limit or now - began >= timeouts.total:
-            raise LockBusyError(folder, holder)
+            raise LockBusyError(folder, last_holder)
 
 
-def _modification_time(folder: Path) -> int:
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _modification_time(folder: Path) -> float:
     with contextlib.suppress(OSError):
-        return folder.stat().st_mtime_ns
+        return folder.stat().st_mtime
     return 0
 
 
-def _holder_of(descriptor: int) -> int | None:
-    """Return the pid that has this file locked, if /proc/locks shows it."""
-    info = os.fstat(descriptor)
-    try:
-        lines = Path("/proc/locks").read_text().splitlines()
-    except OSError:
-        return None
-    holders = {}
-    for line in lines:  # such as "1: FLOCK ADVISORY WRITE 4242 fd:01:131077 0 EOF"
-        _, lock_type, _, _, pid, device_and_inode, *_ = line.split()
-        if lock_type == "FLOCK" and device_and_inode.endswith(f":{info.st_ino}"):
-            holders[device_and_inode] = int(pid)
-    exact = f"{os.major(info.st_dev):02x}:{os.minor(info.st_dev):02x}:{info.st_ino}"
-    # Stacked file systems give another device number here than `stat` does, so the inode alone may have to do.
-    holder = holders.get(exact) or next(iter(holders.values()), None)
-    return pid_of_listed(holder) if holder else None  # a holder in another PID namespace is listed as 0
+def _command_on_one_line(pid: int) -> str:
+    words = " ".join(arguments(pid)).split()
+    return shortened(" ".join(words))
