@@ -140,6 +140,12 @@ def test_gres_conf_before_and_after(site, flags, generates_first):
     assert '["shard"]=24,' in (site / "job_submit.lua").read_text()
     assert generate() == "nothing to change\n"
 
+    append(site / "slurm.conf", "NodeName=n2 Gres=nic:1\n")  # which makes gres-conf change its GresTypes
+    generate()
+    do_as_told(site, rverify_slurm("install", site, "--uninstall").stdout)
+    assert sorted(lists(site)[0].split(",")) == ["gpu", "nic", "shard"]
+    assert [path.name for path in site.glob("*.conf") if "vram" in path.read_text()] == []
+
 
 def test_a_script_that_slurm_did_not_load_is_not_switched_on(site):
     append(site / "job_submit.lua", "not even Lua ]] ]=]")

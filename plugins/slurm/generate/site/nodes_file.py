@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rverify.plugins.slurm.conf.hostnames import expand
 from rverify.plugins.slurm.conf.lines import Line
+from rverify.plugins.slurm.conf.marks import added_entries, mark_for
 from rverify.plugins.slurm.generate.site.conf_text import ConfText, append_lines
 from rverify.plugins.slurm.generate.site.node_pairs import Pairs, grouping_key, joined_line, pairs_of, split_by_host
 from rverify.plugins.slurm.generate.site.records import RECORD_MARK, HostRecord, record_lines
@@ -55,9 +56,10 @@ def nodes_file_text(site: SiteConf, hosts: Mapping[str, HostLine], gres_types: S
     # Add GresTypes, or change it where it stands.
     types_lines = [line for line in site.generated_lines if line.first_key == "grestypes"]
     if not types_lines:
-        new_lines.append(str(gres_types))
+        new_lines.append(_gres_types_line(site, gres_types, ""))
     elif types_lines[-1].values["grestypes"] != ",".join(gres_types.entries):
-        text.replace(types_lines[-1], [str(gres_types)])
+        new_line = _gres_types_line(site, gres_types, types_lines[-1].comment)
+        text.replace(types_lines[-1], [new_line], moves_last_comment=True)
 
     # If any host has changed, all are taken off their old lines and grouped again at the end.
     if any(site.generated_pairs.get(host) != line.pairs for host, line in hosts.items()):
@@ -71,6 +73,17 @@ def nodes_file_text(site: SiteConf, hosts: Mapping[str, HostLine], gres_types: S
     records.update({host: line.record for host, line in hosts.items()})
     kept = _RECORD_LINES.sub("", text.text()) or f"{_HEADER}\n"
     return append_lines(kept, [*new_lines, _RECORDS_HEADER, *record_lines(records)])
+
+
+def _gres_types_line(site: SiteConf, gres_types: Setting, comment: str) -> str:
+    """Write the GresTypes line. An entry that `slurm install` added keeps its mark, so that an uninstall finds it."""
+    text = _with_comment(str(gres_types), comment)
+    for line in site.lines_of("grestypes"):
+        for entry in added_entries(line, gres_types.key):
+            mark = mark_for(gres_types.key, entry)
+            if mark not in text:
+                text += mark
+    return text
 
 
 def _remove_hosts(text: ConfText, line: Line, hosts: Container[str]) -> None:

@@ -1,11 +1,7 @@
 """Add an entry to one of slurm.conf's comma lists, and take it out again, byte for byte.
 
 Slurm takes only the last line of a setting, and a second line would hide what the site adds to its own later. So the
-entry goes into the site's line where that is allowed, with a comment that marks it:
-
-    JobSubmitPlugins=require_timelimit,lua  # rverify added lua to JobSubmitPlugins
-
-That comment is in sites' files, so its spelling cannot change.
+entry goes into the site's line where that is allowed, with a comment that marks it (see `conf.marks`).
 """
 
 from __future__ import annotations
@@ -14,12 +10,11 @@ import re
 from collections.abc import Iterable
 
 from rverify.plugins.slurm.conf.lines import Line
+from rverify.plugins.slurm.conf.marks import MARK, added_entries, mark_for
 from rverify.plugins.slurm.conf.slurm_conf import HOOKS_FILE, SlurmConf
 from rverify.plugins.slurm.lint.overrides import entries_of
 
 LUA = "lua"
-
-_MARK = re.compile(r"(?:  )?# rverify added (?P<entry>\w+) to (?P<key>\w+)")
 
 
 def has_entry(entries: Iterable[str], entry: str) -> bool:
@@ -31,16 +26,6 @@ def entries_in_force(conf: SlurmConf, key: str) -> list[str]:
     """Return the entries that Slurm takes for a setting, with those that rverify added."""
     lines = conf.lines_of(key.lower())
     return entries_of(lines[-1], key) if lines else []
-
-
-def is_marked(line: Line) -> bool:
-    """Tell whether rverify has added an entry to a line."""
-    return _MARK.search(f"# {line.comment}") is not None
-
-
-def added_entries(line: Line, key: str) -> list[str]:
-    """Return the entries that rverify has added to a line's value for `key`."""
-    return [mark["entry"] for mark in _MARK.finditer(f"# {line.comment}") if mark["key"] == key]
 
 
 def site_entries(line: Line | None, key: str) -> list[str]:
@@ -62,7 +47,7 @@ def site_line(conf: SlurmConf, key: str) -> Line | None:
 def with_new_line(text: str, key: str, entries: list[str], entry: str) -> str:
     """Return a file's text with a last line that sets `key` to `entries` and `entry`."""
     line_break = "" if text.endswith("\n") else "\n"
-    return f"{text}{line_break}{key}={','.join([*entries, entry])}{_mark(key, entry)}\n"
+    return f"{text}{line_break}{key}={','.join([*entries, entry])}{mark_for(key, entry)}\n"
 
 
 def with_entry(text: str, line: Line, key: str, entry: str) -> str:
@@ -74,7 +59,7 @@ def with_entry(text: str, line: Line, key: str, entry: str) -> str:
             content = physical_line.rstrip("\r")
             if content.partition("#")[0].rstrip().endswith("\\"):
                 break  # a comment after the backslash would be taken for part of the line
-            edited = f"{content[: value.end()]},{entry}{content[value.end() :]}{_mark(key, entry)}"
+            edited = f"{content[: value.end()]},{entry}{content[value.end() :]}{mark_for(key, entry)}"
             physical_lines[index] = edited + physical_line[len(content) :]
             return "\n".join(physical_lines)
     raise line.error(f"put {key} on one line of its own, so that {entry} can be added to it")
@@ -87,11 +72,7 @@ def without_added_entries(text: str) -> str:
 
 def without_added_lines(text: str) -> str:
     """Return the text of rverify-hooks.conf without the lines that `with_new_line` added to it."""
-    return "".join(line for line in text.splitlines(keepends=True) if not _MARK.search(line))
-
-
-def _mark(key: str, entry: str) -> str:
-    return f"  # rverify added {entry} to {key}"
+    return "".join(line for line in text.splitlines(keepends=True) if not MARK.search(line))
 
 
 def _find_value(physical_line: str, key: str) -> re.Match[str] | None:
@@ -100,7 +81,7 @@ def _find_value(physical_line: str, key: str) -> re.Match[str] | None:
 
 
 def _restored(physical_line: str) -> str:
-    for mark in list(_MARK.finditer(physical_line)):
+    for mark in list(MARK.finditer(physical_line)):
         physical_line = physical_line.replace(mark[0], "", 1)
         value = _find_value(physical_line, mark["key"])
         if value is None:

@@ -15,6 +15,7 @@ from rverify.base.errors import InputError, UnavailableError
 from rverify.placement.model.policy import Policy
 from rverify.plugins.slurm.conf import releases
 from rverify.plugins.slurm.conf.installed import installed_release
+from rverify.plugins.slurm.conf.marks import is_marked
 from rverify.plugins.slurm.conf.slurm_conf import HOOKS_FILE, SlurmConf
 from rverify.plugins.slurm.hooks.submission import conf_entries, scripts
 from rverify.plugins.slurm.hooks.submission.conf_entries import LUA, has_entry
@@ -37,7 +38,7 @@ class PluginOptions(NamedTuple):
 
 def has_traces(conf: SlurmConf) -> bool:
     """Tell whether anything of an installation of the plugin is there."""
-    has_entries = any(conf_entries.is_marked(line) for line in conf.lines)
+    has_entries = any(is_marked(line) for line in conf.lines)
     has_scripts = any(scripts.has_plugin(script_path(conf, kind)) for kind in _KINDS)
     return has_entries or has_scripts or state_path(conf).exists()
 
@@ -92,7 +93,7 @@ class PluginFiles:
 
     def _undo_entries(self) -> None:
         """Take the entries of the last installation out of the site's files."""
-        for path in {Path(line.path) for line in self._site.lines if conf_entries.is_marked(line)} - {self._hooks_file}:
+        for path in {Path(line.path) for line in self._site.lines if is_marked(line)} - {self._hooks_file}:
             self._edit(path, conf_entries.without_added_entries(self._text_of(path)))
         if self._hooks_file.exists():
             text = read_text(self._hooks_file)

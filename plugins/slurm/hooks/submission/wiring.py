@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from rverify.base.errors import InputError
 from rverify.placement.model.policy import Policy
+from rverify.plugins.slurm.conf.marks import added_entries
 from rverify.plugins.slurm.conf.slurm_conf import HOOKS_FILE, SlurmConf
 from rverify.plugins.slurm.hooks.submission import conf_entries, scripts, table
 from rverify.plugins.slurm.hooks.submission.conf_entries import LUA, has_entry
@@ -25,7 +26,7 @@ def plugin_faults(conf: SlurmConf, policy: Policy | None) -> Iterator[Fault]:
     """Yield a fault for each part of the plugin that cannot be loaded, is not loaded, or is out of date."""
     if not state_path(conf).exists():
         # A login node may have been given slurm.conf and nothing else.
-        if any(conf_entries.added_entries(line, CLI_FILTER.setting) for line in conf.lines):
+        if any(added_entries(line, CLI_FILTER.setting) for line in conf.lines):
             yield from _script_faults(conf, CLI_FILTER, expects_plugin=False)
         return
     try:
