@@ -153,7 +153,8 @@ def test_gres_conf_names_what_slurm_cannot_honour(tmp_path):
         "default_sessions": 1,
         "nodes": [node],
     }
-    done = rverify_slurm("gres-conf", xml("two-socket"), "--policy", write(tmp_path / "p", policy))
+    flags = ("--policy", write(tmp_path / "p", policy), "--slurm-version", "23.11")
+    done = rverify_slurm("gres-conf", xml("two-socket"), *flags)
     refused = "\n".join(line for line in done.stderr.splitlines() if "Slurm cannot honour" in line)
     assert [key for key in (*policy, *node, *gpu) if key not in refused] == ["nodes", "gpus"]
     assert "Name=gpu Type=synthetic_gpu File=/dev/nvidia2 Cores=8-15 Links=0,0,-1,1 Flags=nvidia_gpu_env" in done.stdout

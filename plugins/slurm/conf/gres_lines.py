@@ -22,6 +22,7 @@ _ENV_FLAGS = frozenset({*VENDOR_FLAGS.values(), "opencl_env"})
 _NO_ENV_FLAG = "no_gpu_env"
 _FLAGS = (*sorted(_ENV_FLAGS), _NO_ENV_FLAG, "countonly", "explicit", "one_sharing", "all_sharing", "env_uuid")
 
+OWN_LINK = -1  # the entry of Links= for the line's own GPU
 _MAX_LINKS = 1023  # between two GPUs
 _SLURMD_FAILS = "slurmd does not start"
 # A shell pattern, or a range without its brackets as in /dev/nvidia0-3. slurmd takes either for a file's name.
@@ -40,7 +41,7 @@ class GresRecord(NamedTuple):
     files: tuple[str, ...] = ()
     is_one_device: bool = False  # True for MultipleFiles=, where one device needs all of the files
     cores: IdSet | None = None
-    link_count: int = 0  # the number of entries in Links=
+    links: tuple[int, ...] = ()  # the entries of Links=
     flags: frozenset[str] | None = None  # in lower case; None if the line has no Flags=
 
     @property
@@ -72,7 +73,7 @@ class GresLine:
             files=files,
             is_one_device=is_one_device,
             cores=self._parse_cores(),
-            link_count=self._count_links(),
+            links=self._parse_links(),
             flags=self._parse_flags(),
         )
 
@@ -132,19 +133,19 @@ class GresLine:
             self._report_invalid(f"Slurm drops or misreads Cores={text}. {fix}.")
         return cores
 
-    def _count_links(self) -> int:
-        """Return the number of entries in Links=, or 0 if Slurm drops it."""
+    def _parse_links(self) -> tuple[int, ...]:
+        """Return the entries of Links=, or none if Slurm drops it."""
         text = self.line.values.get("link") or self.line.values.get("links")
         if not text:
-            return 0
+            return ()
         entries = [entry for entry in text.split(",") if entry]
         links = [int(entry) for entry in entries if re.fullmatch(r"[-+]?[0-9]{1,9}", entry)]
         are_valid = len(links) == len(entries) and all(-2 <= link <= _MAX_LINKS for link in links)
-        if are_valid and links.count(-1) == 1:  # -1 marks the line's own GPU
-            return len(links)
+        if are_valid and links.count(OWN_LINK) == 1:
+            return tuple(links)
         fix = "Give a number of links for each GPU of the node, with -1 for this one"
         self.faults.append(self.line.fault("links-invalid", f"Slurm drops Links={text}. {fix}."))
-        return 0
+        return ()
 
     def _parse_flags(self) -> frozenset[str] | None:
         text = self.line.values.get("flags", "").lower()

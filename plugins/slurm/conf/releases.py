@@ -46,6 +46,7 @@ SHARDS_ON_MULTIPLE_FILES = Release(23, 11)  # shards leave a GPU with MultipleFi
 EVERY_TYPE_DECLARED = Release(23, 11)  # typed shards in Gres= must cover every type of GPU on the node
 SHARED_GPUS_ALWAYS_CHECKED = Release(24, 5)  # the controller checks Links= on any node with shards or MPS
 CLOUD_SURVIVES_AUTODETECT = Release(24, 5)  # slurmctld starts although a State=CLOUD node has AutoDetect
+LEAST_LINKED_GPUS_FIRST = Release(24, 5)  # by a bug, Links= gives most jobs the GPUs with the fewest links
 SEVERAL_PROLOGS = Release(24, 5)  # Prolog= and Epilog= may be given more than once
 WHOLE_SOCKETS = Release(24, 11)  # Cores= may not split a socket
 ONE_SOCKET_OR_ALL = Release(25, 11)  # Cores= must be one socket or all of them

@@ -198,7 +198,7 @@ class ClusterConf:
             offer = self._ordered_offer(host, topology, from_site.types)
 
         given_files = self._options.files_of(topology) if self._options.files_of else {}
-        node = generate_node(offer, sockets, {**from_site.files, **given_files}, autodetect.plugin)
+        node = generate_node(offer, sockets, {**from_site.files, **given_files}, autodetect.plugin, release)
         kept_shared_gres = ["mps"] if node.policy_sets_shards else SHARED_GRES
         gpu_types = {offered.type for offered in offer.gpus}
         require_shares_fit(site, host, kept_shared_gres, node.shareable_files, gpu_types)

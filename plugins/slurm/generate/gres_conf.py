@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
-from rverify.plugins.slurm.conf.gres_lines import VENDOR_FLAGS
+from rverify.plugins.slurm.conf import releases
+from rverify.plugins.slurm.conf.gres_lines import OWN_LINK, VENDOR_FLAGS
 from rverify.plugins.slurm.conf.node_lines import GresEntry
+from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.generate.node_warnings import node_warnings
 from rverify.plugins.slurm.generate.site.records import GpuMemory
 from rverify.plugins.slurm.slurmd.cpu_layout import CpuLayout, Sockets, core_ids_to_indexes
@@ -74,7 +76,7 @@ class GresConf(NamedTuple):
 
 
 def generate_node(
-    offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles, autodetect: str | None
+    offer: NodeOffer, sockets: Sockets, known_files: DeviceFiles, autodetect: str | None, release: Release | None
 ) -> GeneratedNode:
     """Write one node's lines. A GPU's files come from `known_files`, else from the topology, else from a guess.
 
@@ -84,8 +86,7 @@ def generate_node(
     shards: dict[int, int] = {}
     lines = [f"AutoDetect={autodetect}"] if autodetect else []
     cores = cores_by_id(offer, sockets)
-    # By Links=, Slurm would choose all but the first of a job's GPUs.
-    has_links = not autodetect and not offer.is_strictly_ordered
+    has_links = not autodetect and _do_links_help(offer, release)
     for offered in offer.gpus:
         gpu = offered.gpu
         files[gpu.id] = known_files.get(gpu.id) or gpu.device_files or _guess_files(gpu, offer.topology)
@@ -116,6 +117,13 @@ def generate_node(
         gpu_memory=gpu_memory,
         warnings=tuple(node_warnings(offer, sockets, has_autodetect=bool(autodetect))),
     )
+
+
+def _do_links_help(offer: NodeOffer, release: Release | None) -> bool:
+    """Return whether Links= would get jobs the GPUs that the policy wants for them."""
+    if offer.is_strictly_ordered:
+        return False  # Slurm would choose all but the first of a job's GPUs by their links
+    return releases.or_assumed(release) < releases.LEAST_LINKED_GPUS_FIRST
 
 
 def _gpu_memory(offer: NodeOffer) -> tuple[GpuMemory, ...] | None:
@@ -174,7 +182,7 @@ def _gpu_line(
 def _link(offered: OfferedGpu, other: OfferedGpu) -> int:
     """Return the entry for `other` in a GPU's Links=: -1 for the GPU itself, 1 for a directly linked one, else 0."""
     if other is offered:
-        return -1
+        return OWN_LINK
     return 1 if other.ids & offered.gpu.peers else 0
 
 

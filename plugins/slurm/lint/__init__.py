@@ -4,6 +4,6 @@ This package imports `conf` and `slurmd`, and no other part of the Slurm plugin.
 
 Start with `checks.lint`, which runs the rest. `syntax`, `select_parameters`, `overrides` and `configless` check the
 files as a whole. For each node, `slurmd.acceptance` finds what Slurm refuses, `traps` finds mistakes that Slurm
-accepts, `locality` finds tasks far from their GPUs, `hardware` compares with a topology, and `policy_match` with a
-policy. docs/findings.md lists the codes.
+accepts, `links` finds jobs on unlinked GPUs, `locality` finds tasks far from their GPUs, `hardware` compares with a
+topology, and `policy_match` with a policy. docs/findings.md lists the codes.
 """

@@ -10,6 +10,7 @@ from rverify.plugins.slurm.conf.releases import Release
 from rverify.plugins.slurm.conf.slurm_conf import SlurmConf
 from rverify.plugins.slurm.lint.configless import configless_faults
 from rverify.plugins.slurm.lint.hardware import hardware_faults
+from rverify.plugins.slurm.lint.links import link_faults
 from rverify.plugins.slurm.lint.locality import locality_faults
 from rverify.plugins.slurm.lint.overrides import override_faults
 from rverify.plugins.slurm.lint.policy_match import policy_faults
@@ -35,8 +36,8 @@ def lint(
     """Check a configuration, also against hardware and a policy if they are given.
 
     `topology` is one for each host, or a single one that stands for every node with GPUs. `version` is the release to
-    check against. Without it, SelectTypeParameters and locality are checked against the `installed` release. The ranks
-    of a finding are positions among the nodes of slurm.conf.
+    check against. Without it, SelectTypeParameters, Links= and locality are checked against the `installed` release.
+    The ranks of a finding are positions among the nodes of slurm.conf.
     """
     release = Release(*version) if version else None
     expects_topology = isinstance(topology, Mapping)
@@ -89,6 +90,7 @@ def _node_faults(
 ) -> Iterator[Fault]:
     yield from acceptance_faults(config)
     yield from trap_faults(config)
+    yield from link_faults(config, config.release or installed)
     yield from locality_faults(config, config.release or installed)
     if config.topology:
         yield from hardware_faults(config, config.topology)

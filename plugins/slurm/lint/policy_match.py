@@ -67,7 +67,7 @@ def _order_faults(config: NodeConfig, offer: NodeOffer, wanted: Mapping[int, Off
             yield _mismatch(ids, text)
     elif offer.is_strictly_ordered and order.across_sockets and len({gpu.cores for gpu in config.gpus}) > 1:
         yield _mismatch(ids, "by Cores=, Slurm puts a job's socket before the order of mode priority.", WARNING)
-    elif offer.is_strictly_ordered and any(gpu.link_count for gpu in config.gpus):
+    elif offer.is_strictly_ordered and any(gpu.links for gpu in config.gpus):
         yield _mismatch(ids, "by Links=, Slurm can put a linked GPU before the order of mode priority.", WARNING)
 
 

@@ -222,14 +222,14 @@ def _select_linear_faults(config: NodeConfig) -> Iterator[Fault]:
 def _link_faults(config: NodeConfig) -> Iterator[Fault]:
     """Find the first Links= that has more entries than the node has GPUs."""
     gpu_count = config.node.total("gpu")
-    too_long = next((gpu for gpu in config.gpus if gpu.link_count > gpu_count), None)
+    too_long = next((gpu for gpu in config.gpus if len(gpu.links) > gpu_count), None)
     if too_long is None:
         return
     is_checked = any(gpu.cores or gpu.type for gpu in config.gpus)
     if releases.or_assumed(config.release) >= releases.SHARED_GPUS_ALWAYS_CHECKED:
         is_checked = is_checked or any(config.node.total(name) for name in SHARED_GRES)
     effect = _INVAL if is_checked else "which Slurm ignores only as long as no line has Cores= or a type"
-    text = f"Links= has {too_long.link_count} entries for {plural(gpu_count, 'GPU')}, {effect}."
+    text = f"Links= has {len(too_long.links)} entries for {plural(gpu_count, 'GPU')}, {effect}."
     yield too_long.line.fault("links-invalid", f"{text} Give one for each.", ERROR if is_checked else WARNING)
 
 

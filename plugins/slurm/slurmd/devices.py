@@ -26,7 +26,7 @@ class Device(NamedTuple):
     type: str | None
     files: tuple[str, ...] = ()  # as gres.conf lists them; none for a GPU that only AutoDetect finds
     cores: IdSet | None = None
-    link_count: int = 0  # the number of entries in Links=
+    links: tuple[int, ...] = ()  # the entries of Links=
     detected: Gpu | None = None  # for a GPU without files, the card that AutoDetect finds, if that is known
 
     @property
@@ -77,4 +77,4 @@ def devices_of(record: GresRecord) -> list[Device]:
         file_groups = [(file,) for file in record.files]
     else:
         file_groups = [()] * record.amount
-    return [Device(record.line, record.type, files, record.cores, record.link_count) for files in file_groups]
+    return [Device(record.line, record.type, files, record.cores, record.links) for files in file_groups]

@@ -37,7 +37,8 @@ _topology_option = click.option(
 @_topology_option
 @policy_options
 @version_option(
-    f"Check against this release. Default: {ASSUMED}, and the installed one for SelectTypeParameters and locality."
+    f"Check against this release. Default: {ASSUMED}, and the installed one for SelectTypeParameters, Links= and"
+    " locality."
 )
 @json_option
 def lint_command(
@@ -55,7 +56,7 @@ def lint_command(
     hardware = topologies_or_live(topology) if topology else None
     policy = _given_policy(flags, conf, hardware)
     # Finding the installed release starts a program, so do it only where a check depends on it.
-    needs_installed = not slurm_version and (policy or conf.settings.keys() & _SETTINGS_BY_RELEASE)
+    needs_installed = not slurm_version and (policy or _depends_on_release(conf))
     installed = installed_release(os.environ) if needs_installed else None
     report = lint_with_hooks(conf, hardware, policy, slurm_version, installed)
     if not as_json:
@@ -100,3 +101,9 @@ def _given_policy(flags: PolicyFlags, conf: SlurmConf, hardware: Topologies) -> 
     host_by_node_type = {(id(node), conf.gres_line_indexes(host)): host for host, node in conf.nodes.items()}
     gpu_ids = IdSet.union(NodeConfig(conf, host).offered for host in host_by_node_type.values())
     return flags.resolve([placeholder_topology(gpu_ids)])
+
+
+def _depends_on_release(conf: SlurmConf) -> bool:
+    """Return whether the files have a setting that is checked against the installed release."""
+    has_links = any(line.record and line.record.links for line in conf.gres_lines)
+    return has_links or bool(conf.settings.keys() & _SETTINGS_BY_RELEASE)
