@@ -14,6 +14,10 @@ SETTINGS = {
 class AccountedCluster(SlurmCluster):
     _PROGRAMS = (*SlurmCluster._PROGRAMS, "slurmdbd", "mariadbd")
 
+    def lacks_rsmi(self):
+        """Return whether slurmd, under AutoDetect=rsmi, has said that it was built without AMD's library."""
+        return "rsmi isn't enabled during the build" in self.log()
+
     def _write_config(self):
         self._settings = {**SETTINGS, **self._settings, "AccountingStoragePass": f"{self.folder}/munge.socket"}
         super()._write_config()

@@ -62,7 +62,7 @@ def test_use_and_requeued_runs_live_and_from_a_saved_file(tmp_path, monkeypatch)
     }
     gres = "AutoDetect=rsmi\nName=gpu File={dev}/nvidia[0-3]\n"
     with AccountedCluster(xml("two-socket"), gres=gres, node={"Gres": "gpu:4"}, settings=settings) as cluster:
-        if cluster.version >= GPU_ACCOUNTING and "weren't able to find that lib" in cluster.log():
+        if cluster.version >= GPU_ACCOUNTING and cluster.lacks_rsmi():
             pytest.skip("this Slurm was built without rsmi")
 
         def states():

@@ -211,7 +211,7 @@ def test_slurm_records_the_use_of_gpus_under_the_autodetect_form(tmp_path, monke
         "GresTypes": "gpu,shard",
     }
     with AccountedCluster(dump, gres=gres, node={"Gres": "gpu:1"}, settings=settings) as cluster:
-        if cluster.version < releases.GPU_ACCOUNTING or "weren't able to find that lib" in cluster.log():
+        if cluster.version < releases.GPU_ACCOUNTING or cluster.lacks_rsmi():
             pytest.skip("this Slurm cannot record the use of AMD GPUs")
         job = submit(cluster, "--gres=gpu:1", script="env GPU_USE=80:1024 sleep 600", wait=True)
         command = ("sstat", "-anP", "-oTRESUsageInMax", "-j", job)
