@@ -117,9 +117,9 @@ def test_hardware_that_allows_no_better_gets_no_warning(tmp_path):
 
 
 def test_mode_priority_says_what_it_costs_and_mode_load_keeps_the_sockets(tmp_path):
-    site = Site(tmp_path, TWO_SOCKETS, BOUND, HOOKED, BLOCK)
+    site = Site(tmp_path, TWO_SOCKETS, BOUND, HOOKED, BLOCK, release="23.11")  # the last that gets Links=
     site.gres_conf(*REVERSED[:2])
-    assert site.text().count("Cores=") == 4
+    assert site.text().count("Cores=") == site.text().count("Links=") == 4
     assert "socket before the order of mode priority" in site.findings(*REVERSED)["policy-mismatch"]
 
     warnings = site.gres_conf(*REVERSED)
