@@ -1,5 +1,11 @@
 """A throw-away Slurm cluster with slurmdbd and MariaDB, in the same private network."""
 
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
 from rverify import SlurmCluster
 
 SETTINGS = {
@@ -35,3 +41,18 @@ class AccountedCluster(SlurmCluster):
             until sacctmgr -n list cluster; do sleep 0.1; done
             slurmctld -D"""
         return super()._script().replace("slurmctld -D", start)
+
+
+def cluster_that_records_gpu_use(folder, monkeypatch, dump, gres, gpu_count):
+    """Return a cluster whose slurmd reads the use of GPUs from a stand-in for AMD's library, or skip the test."""
+    if missing := AccountedCluster.missing() or (not shutil.which("cc") and "there is no C compiler"):
+        pytest.skip(f"a cluster with accounting of GPUs cannot start here: {missing}")
+    source = Path(__file__).parent / "slurm/stand_in_rsmi.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "librocm_smi64.so", source], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder))
+    settings = {
+        "JobAcctGatherType": "jobacct_gather/linux",
+        "JobAcctGatherFrequency": "task=1",
+        "GresTypes": "gpu,shard",
+    }
+    return AccountedCluster(dump, gres=gres, node={"Gres": f"gpu:{gpu_count}"}, settings=settings)

@@ -1,12 +1,9 @@
 """`usage` over a real slurmdbd."""
 
 import json
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from accounted_cluster import AccountedCluster
+from accounted_cluster import AccountedCluster, cluster_that_records_gpu_use
 from slurm_support import submit
 from support import RVERIFY, limits, write, xml
 
@@ -50,18 +47,8 @@ def test_usage_is_read_from_sacct_and_replays(tmp_path):
 @pytest.mark.slurm
 def test_use_and_requeued_runs_live_and_from_a_saved_file(tmp_path, monkeypatch):
     """Slurm gathers the figures itself, from a stand-in for AMD's library. Before 23.02 it has none."""
-    if missing := AccountedCluster.missing() or (not shutil.which("cc") and "there is no C compiler"):
-        pytest.skip(f"a cluster with accounting of GPUs cannot start here: {missing}")
-    source = Path(__file__).with_name("stand_in_rsmi.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "librocm_smi64.so", source], check=True)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    settings = {
-        "JobAcctGatherType": "jobacct_gather/linux",
-        "JobAcctGatherFrequency": "task=1",
-        "GresTypes": "gpu,shard",
-    }
     gres = "AutoDetect=rsmi\nName=gpu File={dev}/nvidia[0-3]\n"
-    with AccountedCluster(xml("two-socket"), gres=gres, node={"Gres": "gpu:4"}, settings=settings) as cluster:
+    with cluster_that_records_gpu_use(tmp_path, monkeypatch, xml("two-socket"), gres, gpu_count=4) as cluster:
         if cluster.version >= GPU_ACCOUNTING and cluster.lacks_rsmi():
             pytest.skip("this Slurm was built without rsmi")
 

@@ -2,12 +2,9 @@
 
 import json
 import re
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from accounted_cluster import AccountedCluster
+from accounted_cluster import cluster_that_records_gpu_use
 from slurm_support import OPENING, cancel_all, held_gpus, slurm_json, submit
 from support import REAL, RVERIFY, codes, write, xml
 
@@ -197,20 +194,10 @@ def test_the_autodetect_form_gets_its_cores_from_the_driver_and_keeps_its_shards
 
 
 def test_slurm_records_the_use_of_gpus_under_the_autodetect_form(tmp_path, monkeypatch):
-    if reason := AccountedCluster.missing() or (not shutil.which("cc") and "there is no C compiler"):
-        pytest.skip(reason)
-    source = Path(__file__).with_name("stand_in_rsmi.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "librocm_smi64.so", source], check=True)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     dump = write(tmp_path / "node.xml", synthesize(Machine(cards=[Card(0, "amd")])))
     lines = slurm_json("gres-conf", dump, "--autodetect")["gres_conf"]
     gres = "\n".join([*lines, ""]).replace("/dev/dri/renderD128", "{dev}/nvidia0")
-    settings = {
-        "JobAcctGatherType": "jobacct_gather/linux",
-        "JobAcctGatherFrequency": "task=1",
-        "GresTypes": "gpu,shard",
-    }
-    with AccountedCluster(dump, gres=gres, node={"Gres": "gpu:1"}, settings=settings) as cluster:
+    with cluster_that_records_gpu_use(tmp_path, monkeypatch, dump, gres, gpu_count=1) as cluster:
         if cluster.version < releases.GPU_ACCOUNTING or cluster.lacks_rsmi():
             pytest.skip("this Slurm cannot record the use of AMD GPUs")
         job = submit(cluster, "--gres=gpu:1", script="env GPU_USE=80:1024 sleep 600", wait=True)
