@@ -80,13 +80,13 @@ def generate_node(
 ) -> GeneratedNode:
     """Write one node's lines. A GPU's files come from `known_files`, else from the topology, else from a guess.
 
-    `autodetect` is the plugin that is to find the cores and links, if any.
+    `autodetect` is the plugin that is to find the cores and links, if any. `release` is None if it is not known.
     """
     files: dict[int, Sequence[str]] = {}
     shards: dict[int, int] = {}
     lines = [f"AutoDetect={autodetect}"] if autodetect else []
     cores = cores_by_id(offer, sockets)
-    has_links = not autodetect and _do_links_help(offer, release)
+    has_links = not autodetect and _should_write_links(offer, release)
     for offered in offer.gpus:
         gpu = offered.gpu
         files[gpu.id] = known_files.get(gpu.id) or gpu.device_files or _guess_files(gpu, offer.topology)
@@ -119,7 +119,7 @@ def generate_node(
     )
 
 
-def _do_links_help(offer: NodeOffer, release: Release | None) -> bool:
+def _should_write_links(offer: NodeOffer, release: Release | None) -> bool:
     """Return whether Links= would get jobs the GPUs that the policy wants for them."""
     if offer.is_strictly_ordered:
         return False  # Slurm would choose all but the first of a job's GPUs by their links

@@ -88,14 +88,15 @@ def _topology_of(conf: SlurmConf, host: str, topology: Topologies) -> Topology |
 def _node_faults(
     config: NodeConfig, policy: Policy | None, expects_topology: bool, installed: Release | None
 ) -> Iterator[Fault]:
+    release = config.release or installed
     yield from acceptance_faults(config)
     yield from trap_faults(config)
-    yield from link_faults(config, config.release or installed)
-    yield from locality_faults(config, config.release or installed)
+    yield from link_faults(config, release)
+    yield from locality_faults(config, release)
     if config.topology:
         yield from hardware_faults(config, config.topology)
     elif expects_topology and config.gpus:
         text = "the --topology directory has no XML for this node, so its hardware is not checked."
         yield Fault("no-topology", WARNING, IdSet(), text)
     if policy:
-        yield from policy_faults(config, policy, config.release or installed)
+        yield from policy_faults(config, policy, release)

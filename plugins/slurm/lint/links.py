@@ -28,9 +28,12 @@ def link_faults(config: NodeConfig, release: Release | None) -> Iterator[Fault]:
 def _links_in_another_order(config: NodeConfig) -> Iterator[Fault]:
     """Find the first GPU whose own entry in Links= is not at the index that Slurm gives it."""
     for index, gpu in enumerate(config.gpus):
-        if gpu.links and gpu.links.index(OWN_LINK) != index:
+        if not gpu.links:
+            continue
+        own_entry = gpu.links.index(OWN_LINK)
+        if own_entry != index:
             text = (
-                f"this GPU has Slurm's index {index}, and Links= has its -1 at index {gpu.links.index(OWN_LINK)}."
+                f"this GPU has Slurm's index {index}, and Links= has its -1 at index {own_entry}."
                 f" Slurm takes the entries for other GPUs, and from {releases.LEAST_LINKED_GPUS_FIRST} a job of several"
                 " GPUs may never start. Give each GPU a line, and order the entries by type as in Gres=, then by line."
             )
@@ -39,7 +42,7 @@ def _links_in_another_order(config: NodeConfig) -> Iterator[Fault]:
 
 
 def _unlinked_gpus_preferred(config: NodeConfig, release: Release) -> Iterator[Fault]:
-    """Find a node on which the choice between more and less linked GPUs goes the wrong way."""
+    """Find a node where some GPUs have more links between them than others, so that Slurm prefers the others."""
     first = next((gpu for gpu in config.gpus if _has_unequal_links(gpu)), None)
     if first:
         text = (
@@ -50,4 +53,5 @@ def _unlinked_gpus_preferred(config: NodeConfig, release: Release) -> Iterator[F
 
 
 def _has_unequal_links(gpu: Device) -> bool:
+    """Return whether a GPU has more links to some of the other GPUs than to the rest."""
     return len(set(gpu.links) - {OWN_LINK}) > 1

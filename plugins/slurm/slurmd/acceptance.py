@@ -28,7 +28,7 @@ def acceptance_faults(config: NodeConfig) -> Iterator[Fault]:
     yield from multiple_files_faults(registration, shared_names, config.release)
     yield from _core_faults(config)
     yield from _select_linear_faults(config)
-    yield from _link_faults(config)
+    yield from _too_many_links(config)
     yield from _cloud_autodetect_faults(config)
     yield from _shards_beside_mps(config)
 
@@ -219,7 +219,7 @@ def _select_linear_faults(config: NodeConfig) -> Iterator[Fault]:
             yield gpus[0].line.fault("needs-cons-tres", f"{text} Set SelectType=select/cons_tres, or leave Cores= out.")
 
 
-def _link_faults(config: NodeConfig) -> Iterator[Fault]:
+def _too_many_links(config: NodeConfig) -> Iterator[Fault]:
     """Find the first Links= that has more entries than the node has GPUs."""
     gpu_count = config.node.total("gpu")
     too_long = next((gpu for gpu in config.gpus if len(gpu.links) > gpu_count), None)
