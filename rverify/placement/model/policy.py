@@ -31,7 +31,7 @@ from rverify.base.keys import (
 )
 from rverify.base.limits import MAX_DEVICE_ID, MAX_GPUS
 from rverify.base.text import quoted, split_names
-from rverify.base.units import parse_memory
+from rverify.base.units import parse_duration, parse_memory
 from rverify.binding.nics import MaxHca, parse_max_hca
 from rverify.placement.model.foreign_use import ForeignMemoryLimit, parse_foreign_memory_limit
 from rverify.placement.model.users import USER_NAMES, User, UserRule
@@ -94,6 +94,13 @@ def _parse_session_memory(value: object) -> int:
     return size
 
 
+def _parse_idle_time(value: object) -> float:
+    seconds = parse_duration(value)
+    if not seconds:  # some would mean "never" by it, and others "at once"
+        raise InputError("expected a time above 0, such as 2h. To preempt no idle job, leave the key out")
+    return seconds
+
+
 def _split_entries(entries: Iterable[str]) -> tuple[str, ...]:
     """Return the names in a list, where one entry may hold several."""
     return tuple(name for entry in entries for name in split_names(entry))
@@ -113,6 +120,9 @@ _FOREIGN_MEMORY = keys.parsed(
     "foreign-memory", parse_foreign_memory_limit, "What other programs may hold of the GPU: 8G or 50%"
 )
 _SESSION_MEMORY = keys.parsed("session-memory", _parse_session_memory, "The GPU memory of one session, such as 1G")
+_IDLE_TIME = not_blank(
+    keys.parsed("idle-time", _parse_idle_time, "Preempt a job whose GPUs have been idle this long, such as 2h")
+)
 _AFFINITY = one_of(("prefer", "require"))
 _VARIABLE = keys.matching("^[A-Za-z_][A-Za-z0-9_]*$", "the name of an environment variable")
 _TYPE_NAME = keys.matching(r"^(?![0-9]+$)[A-Za-z0-9][A-Za-z0-9._+-]{0,59}$", "a short name such as a100 or rtx4090")
@@ -228,6 +238,15 @@ class GpuResource:
     memory_resource: str | None = key(_RESOURCE)
 
 
+@dataclass(frozen=True)
+class Enforcement:
+    """The policy's `enforce`: what is done to hold jobs to what they booked. All of it is off unless it is set."""
+
+    devices: bool = key(not_blank(FLAG.described("A job of `run` can open only its own GPUs")), False)
+    gpu_memory: bool = key(not_blank(FLAG.described("End a job that stays over its booking")), False)
+    idle: float | None = key(_IDLE_TIME)
+
+
 def _number_the_stages(types: Mapping[str, JobType]) -> dict[str, JobType]:
     return {name: replace(job_type, stage=stage) for stage, (name, job_type) in enumerate(types.items())}
 
@@ -259,6 +278,7 @@ class Policy:
     mps_threads: bool = key(FLAG.described("Cap a shared job's MPS threads at its sessions over the limit"), False)
     users: tuple[UserRule, ...] = key(list_of(record(UserRule)).described("Later rules override earlier ones"), ())
     default_sessions: int | None = key(LIMIT.described("On each GPU, for a job that names no share of its own"))
+    enforce: Enforcement = key(record(Enforcement), Enforcement())
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Policy:
