@@ -56,6 +56,7 @@ class NvidiaCard(NamedTuple):
     links: tuple = ()
     compute_mode: int = 0
     fabric: tuple = None  # of its state and status
+    video: tuple = (0, 0)  # how busy its encoder and its decoder are
 
     @property
     def minor(self):
@@ -66,6 +67,7 @@ class NvidiaCard(NamedTuple):
         use = f"{self.total} {self.used} {self.busy}"
         yield f"gpu {pci(self.at)} {self.minor} {use} {health} {uuid(self.at)} {self.name}"
         yield f"mode {self.compute_mode}"
+        yield "video {} {}".format(*self.video)
         if self.fabric:
             yield "fabric {} {}".format(*self.fabric)
         yield from (f"process {pid} {memory}" for pid, memory in self.processes)

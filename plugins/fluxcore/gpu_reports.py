@@ -27,6 +27,7 @@ class GpuReport(NamedTuple):
     tenants: Sequence[GpuProcess] = ()  # the processes on it, each with the Flux jobs that it belongs to
     exclusive_process: bool = False  # as in `Gpu`
     compute_pids: Sequence[int] = ()  # in that mode, the process that has the GPU's one context
+    video_utilization: Optional[int] = None  # percent
 
 
 class NodeReport(NamedTuple):
@@ -35,6 +36,7 @@ class NodeReport(NamedTuple):
     rank: int
     gpus: Sequence[GpuReport]
     version: int = 1
+    period: Optional[float] = None  # the most seconds until the next report; None if this one is no new reading
 
 
 def announce_undrain(handle: Any, ranks: IdSet, gpu_ids: Optional[IdSet]) -> None:

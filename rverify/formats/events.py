@@ -68,7 +68,8 @@ def _to_event(decision: Decision) -> _Event:
         return _job_event("start", decision.job, nodes=nodes)
     if isinstance(decision, decisions.Preempted):
         by = decision.by
-        return _job_event("preempt", decision.job, by=by.id, by_user=by.user, by_user_name=by.user_name)
+        cause = {} if decision.idle_seconds is None else {"idle_seconds": round(decision.idle_seconds, 3)}
+        return _job_event("preempt", decision.job, by=by.id, by_user=by.user, by_user_name=by.user_name, **cause)
     if isinstance(decision, decisions.Finished):
         return _job_event("finish", decision.job, **decision.ending._asdict())
     if isinstance(decision, decisions.Cancelled):

@@ -10,6 +10,7 @@ from typing import Any
 from rverify.base.units import memory_to_write
 from rverify.placement.model.gpu_requests import ALL_OF_A_GPU
 from rverify.placement.model.job import DEFAULT_PRIORITY, Job
+from rverify.placement.model.job_use import NodeUse
 from rverify.placement.model.users import WHOLE_GPU, total_gpu_parts
 from rverify.placement.report.history import HeldGpu, History, MeanUse, PastJob
 from rverify.placement.report.locality import locality_of
@@ -26,16 +27,22 @@ def past_job(
     *,
     preempted: bool = False,
     measured: Mapping[int, MeanUse] | None = None,
+    use: NodeUse | None = None,
 ) -> PastJob:
-    """Return the history record of a started single-node job. `measured` has the mean use of its GPUs, by GPU id."""
+    """Return the history record of a started single-node job.
+
+    `measured` has the mean use of its GPUs, by GPU id, and `use` has its own peaks.
+    """
     (grant,) = job.grants
     node = engine.node_table.nodes[grant.rank]
     locality = locality_of(engine, grant)
     measured = measured or {}
+    peaks = use.peaks if use else {}
     gpus = []
     for share in grant.shares:
         fraction = total_gpu_parts([share]) / WHOLE_GPU
         held = HeldGpu(fraction, grant.host, share.id, measured=measured.get(share.id))
+        held = held._replace(booked_memory=share.memory, peak_memory=peaks.get(share.id))
         if share.id in node.topology.gpu_ids:  # the GPU may have vanished while the job ran
             gpu = node.topology.gpu(share.id)
             held = held._replace(**node.card(gpu)._asdict(), model=gpu.model, local=locality.get(share.id))

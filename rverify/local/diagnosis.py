@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rverify.base.errors import RverifyError
-from rverify.local.ledger.admin import forget_removed_cards, view_as_stored
+from rverify.local.ledger.admin import forget_removed_cards, view_as_stored, view_with_reports
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.machine.tracing import MANAGER_PROCESSES
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.locations import default_state_dir
 from rverify.local.store.stored_node import StoredNode
+from rverify.placement.report.use_findings import UseFinding, use_findings
 from rverify.topology.drivers import processes
 from rverify.topology.drivers.readings import is_this_machine, read_gpus
 from rverify.topology.drivers.report import DriverReport
@@ -89,6 +90,18 @@ def attribute_gpu_memory(
         has_a_job = any(process.jobs for process in on_gpu) or node.gpu(gpu_id).identity in running.gpu_identities
         by_gpu[gpu_id] = attribute_memory(device.use.memory, on_gpu, {_ANY_JOB: 0} if has_a_job else {})
     return by_gpu
+
+
+def findings_of_running_jobs(state_dir: Path, reports: Sequence[DriverReport]) -> list[UseFinding]:
+    """Return how the jobs of a state directory use the GPUs otherwise than they booked."""
+    if stored_topology(state_dir, reports) is None:
+        return []
+    try:
+        view = view_with_reports(Ledger(StateDirectory(state_dir)), reports)
+    except (RverifyError, OSError):
+        return []
+    uses = view.uses
+    return [finding for job in view.jobs for finding in use_findings(job, uses.get(job.id, {}), view.policy.enforce)]
 
 
 def _running_jobs(state_dir: Path, reports: Sequence[DriverReport]) -> _RunningJobs:

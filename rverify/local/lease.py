@@ -3,7 +3,7 @@
 One lock, `no_forks`, is held during every operation on a lease. `fork` takes it too, so that no child inherits a
 half-finished transaction.
 
-A lease that is cancelled, is preempted or reaches its time limit is ended in two steps, a grace period apart:
+A lease that is cancelled or preempted, or goes past a limit, is ended in two steps, a grace period apart:
 
                     the process has no other lease             it has another, which must go on
     at once         SIGTERM to it and to the job's children    SIGTERM to the job's children; `Lease.ending` is set
@@ -51,7 +51,7 @@ class Lease:
         self.id = id  # of its job
         self.gpus = gpus  # their ids, as `status` shows them
         self.env = env  # the whole environment for a child process that is to use the GPUs
-        self.ending: str | None = None  # `cancelled`, `preempted` or `timed-out`, once the block should end
+        self.ending: str | None = None  # the state in which the job ends, such as `cancelled`, once the block should
         self._topology = topology
         self._accessible = accessible  # the GPUs that a device cgroup lets this process open
 
@@ -216,6 +216,8 @@ class _LeasedJob:
 
     def _requested_ending(self) -> str | None:
         """Return the state in which the job is to end, if it is. A lease within another ends with that."""
+        if self.own.forced_end:
+            return self.own.forced_end.state
         if self._client.poller.preempted_for(self.own):
             return "preempted"
         if self.own.registration.is_cancelled:
@@ -238,6 +240,8 @@ class _LeasedJob:
     def _start_ending(self, held: Lease) -> None:
         self._ending = self._requested_ending() or "cancelled"
         held.ending = self._ending
+        if self.own.forced_end:
+            self._client.watcher.announce_end(self.own, self.own.forced_end)
         self._write_outcome()  # a signal may leave no time for that
         if self._must_spare_process:
             hidden = job_environment(held._topology, gpus=()).set

@@ -74,6 +74,7 @@ class Runner:
         if not in_background:
             self._loop(lambda: not self._jobs.by_id)
             return
+        self._client.ledger.health.cancel_query()  # a fork could not wait for its processes
         with contextlib.suppress(OSError):  # if the fork fails, the pipes that the orphans inherited keep the jobs
             if os.fork() == 0:
                 self._go_on_as_daemon()
@@ -194,7 +195,7 @@ class Runner:
     # Requests from other processes
 
     def _obey_requests_to_end(self) -> bool:
-        """End the jobs that are cancelled or preempted, and return whether any has left the queue."""
+        """End the jobs that are cancelled, preempted or over their booking. Return whether any has left the queue."""
         warn = self._client.warn
         ends_all = self._must_end_all()
         cancelled = []
@@ -206,6 +207,9 @@ class Runner:
             if ends_all or own.registration.is_cancelled:
                 warn(f"job {own.id} is cancelled")
                 cancelled.append(command)
+            elif own.forced_end:
+                self._client.watcher.announce_end(own, own.forced_end)
+                self._runs.end([command], own.forced_end.state)
             elif other := self._client.poller.preempted_for(own):
                 warn(f"job {own.id} is preempted for job {other}")
                 preempted.append(command)

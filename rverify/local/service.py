@@ -64,7 +64,7 @@ class LocalService:
         prune_if_due(directory)
         view, warnings = admin.view_up_to_date(ledger)
         if question == "why" and not view.job(job_id) and (record := directory.job_files.read(job_id)):
-            reply: Json = to_json(FinishedJob.of(current_row(directory, record)))
+            reply: Json = to_json(FinishedJob.of(current_row(directory, record))._replace(note=record.note))
             return reply
         finished = []
         lists = []
@@ -76,7 +76,7 @@ class LocalService:
         for job, note in _jobs_of_other_directories(directory, view, job_id):
             jobs.append(job)
             job_notes[job.id] = note
-        notes = DriverNotes({}, ledger.policy_error, job_notes, finished, warnings, lists=lists)
+        notes = DriverNotes({}, ledger.policy_error, job_notes, finished, warnings, lists=lists, uses=view.uses)
         return answer(Reporter(view.snapshot_with(jobs), view.now, notes=notes), question, arguments)
 
     def command(self, name: str, arguments: Json) -> Json:

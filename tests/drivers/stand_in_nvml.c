@@ -6,6 +6,7 @@
  *   mig GPU_INSTANCE COMPUTE_INSTANCE TOTAL USED UUID NAME     of the last gpu
  *   process PID BYTES                                          of the last gpu or mig
  *   mode COMPUTE_MODE                                          of the last gpu or mig
+ *   video ENCODER_BUSY DECODER_BUSY                            of the last gpu
  *   fabric STATE STATUS                                        of the last gpu
  *   link PCI | link switch                                     of the last gpu
  */
@@ -23,7 +24,7 @@ typedef struct { unsigned pid; Big memory; unsigned gpu_instance, compute_instan
 typedef struct Device {
     char pci[32], uuid[96], name[96], links[MOST][32];
     unsigned minor, busy, error, xid, recovery, mig, gpu_instance, compute_instance, listens;
-    unsigned compute_mode, fabric_state, fabric_status;
+    unsigned compute_mode, fabric_state, fabric_status, encoder_busy, decoder_busy;
     unsigned link_count, process_count, instance_count;
     Big total, used, ecc;
     Process processes[MOST];
@@ -65,6 +66,8 @@ int nvmlInitWithFlags(unsigned flags) {
             fscanf(file, "%u", &last->compute_mode);
         } else if (!strcmp(word, "fabric")) {
             fscanf(file, "%u %u", &card->fabric_state, &card->fabric_status);
+        } else if (!strcmp(word, "video")) {
+            fscanf(file, "%u %u", &card->encoder_busy, &card->decoder_busy);
         } else if (!strcmp(word, "link")) {
             fscanf(file, "%31s", card->links[card->link_count++]);
         }
@@ -109,6 +112,9 @@ int nvmlDeviceGetUtilizationRates(Device *d, unsigned *out) {
     out[0] = out[1] = d->busy;
     return d->pci[0] ? SUCCESS : NOT_SUPPORTED;
 }
+
+int nvmlDeviceGetEncoderUtilization(Device *d, unsigned *out, unsigned *period) { *out = d->encoder_busy; return SUCCESS; }
+int nvmlDeviceGetDecoderUtilization(Device *d, unsigned *out, unsigned *period) { *out = d->decoder_busy; return SUCCESS; }
 
 /* Every card has had errors in its life. Only those since its last reset count. */
 int nvmlDeviceGetTotalEccErrors(Device *d, int uncorrected, int lifelong, Big *out) {

@@ -218,18 +218,22 @@ def _errors(card: PciCard) -> Iterator[CardError]:
 def _usage(node: _KfdNode, card: PciCard, is_partition: bool, shares_host_memory: bool) -> GpuUsage | None:
     """Return what is measured on the node, or None if the kernel gives no figure at all."""
     processes = _processes(node)
+    video_busy = None
     if is_partition:  # the card's files count all of its partitions
         used = kernel.read_number(f"{node.folder}/mem_banks/0/used_memory")
         busy = None
     else:
-        busy = 0 if kernel.is_asleep(card) else kernel.read_number(card.file("gpu_busy_percent"))
+        busy = 0
+        if not kernel.is_asleep(card):
+            busy = kernel.read_number(card.file("gpu_busy_percent"))
+            video_busy = kernel.read_number(card.file("vcn_busy_percent"))  # only on newer kernels and cards
         # An APU's file counts the memory that is set aside for it, in which a desktop lives and no job does.
         used = None if shares_host_memory else kernel.read_number(card.file("mem_info_vram_used"))
     # The driver holds some memory for itself. If the excess over the processes' is that small, leave it out.
     held_by_processes = sum(process.memory or 0 for process in processes)
     if kernel.exists(f"{_KFD}/proc") and (used or 0) < held_by_processes + _DRIVER_MEMORY:
         used = held_by_processes
-    usage = GpuUsage(used, busy, processes)
+    usage = GpuUsage(used, busy, processes, video_utilization=video_busy)
     return None if usage == GpuUsage() else usage
 
 

@@ -24,6 +24,7 @@ _PROCESS_LISTS = (
     "nvmlDeviceGetGraphicsRunningProcesses",
     "nvmlDeviceGetMPSComputeRunningProcesses",
 )
+_VIDEO_ENGINES = ("nvmlDeviceGetEncoderUtilization", "nvmlDeviceGetDecoderUtilization")
 _BROKEN_CARD_ERRORS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _NOT_READY = 27  # NVML_ERROR_NOT_READY, which older bindings lack
 # When NVML does not start with one of these, another process, or a later try, may well get through.
@@ -195,7 +196,14 @@ def _with_memory_and_usage(handle: Handle, device: Device) -> Device:
     if shared_memory.is_model_without_memory("nvidia", device.model) or (used and nvidia_kernel.is_numa_node(device)):
         # The kernel manages its memory, so any figure of NVML's includes the page cache, which gives way to any job.
         used = sum(process.memory or 0 for process in processes)
-    return device._replace(memory=total or None, use=GpuUsage(used, rates.gpu if rates else None, processes))
+    use = GpuUsage(used, rates.gpu if rates else None, processes, video_utilization=_video_utilization(handle))
+    return device._replace(memory=total or None, use=use)
+
+
+def _video_utilization(handle: Handle) -> int | None:
+    """Return how busy NVENC or NVDEC is. NVML's figure for the GPU counts only kernels, and an encoder may run none."""
+    answers = (_call(function, handle) for function in _VIDEO_ENGINES)
+    return max((percent for percent, _sampling_period in filter(None, answers)), default=None)
 
 
 def _processes(handle: Handle) -> tuple[Process, ...]:

@@ -37,7 +37,7 @@ _NO_DRIVER = b"null"
 _END_OF_MESSAGE = b"\0"
 
 _unreaped_children: list[_Child] = []
-_prefetched: list[_Query] = []
+_prefetched: list[Query] = []
 
 
 def query_drivers(record: ErrorRecord | None = None, timeout: float = DEFAULT_TIMEOUT) -> tuple[DriverReport, ...]:
@@ -46,13 +46,13 @@ def query_drivers(record: ErrorRecord | None = None, timeout: float = DEFAULT_TI
     The cards' earlier errors count too. A caller that watches the node passes a `record` that keeps the new ones.
     `timeout` is the seconds to wait for the drivers, unless RVERIFY_DRIVER_TIMEOUT sets them.
     """
-    query = _prefetched.pop() if _prefetched else _Query(timeout)
-    return (record or ErrorRecord()).apply(query.reports())
+    query = _prefetched.pop() if _prefetched else Query(timeout)
+    return query.reports(record)
 
 
 def prefetch_reports() -> None:
     """Start the next query now, so that the drivers work while a command does its imports."""
-    _prefetched.append(_Query(DEFAULT_TIMEOUT))
+    _prefetched.append(Query())
 
 
 def cancel_prefetch() -> None:
@@ -61,10 +61,10 @@ def cancel_prefetch() -> None:
         _prefetched.pop().cancel()
 
 
-class _Query:
+class Query:
     """One query of all drivers. The children start when it is made."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._timeout = configured_timeout(timeout)
         self._deadline = time.monotonic() + self._timeout
         _unreaped_children[:] = [child for child in _unreaped_children if child.wait(0) is None]
@@ -73,19 +73,26 @@ class _Query:
         self._stuck_vendors = {child.vendor for child in _unreaped_children if child.was_killed}
         self._children = [_Child(vendor, self._timeout) for vendor in VENDORS if vendor not in self._stuck_vendors]
 
-    def reports(self) -> tuple[DriverReport, ...]:
-        """Wait for the children, and return their reports. Call it only once."""
+    @property
+    def is_finished(self) -> bool:
+        """Return whether `reports` would return without waiting for a driver."""
+        return time.monotonic() >= self._deadline or all(child.has_answered for child in self._children)
+
+    def reports(self, record: ErrorRecord | None = None) -> tuple[DriverReport, ...]:
+        """Wait for the children, and return their reports, as `query_drivers` does. Call it only once."""
         reports = [report for report in map(self._collect, self._children) if report]
         for vendor in self._stuck_vendors:
             reports.append(DriverReport(vendor, failure="still hangs in an earlier query"))
-        return tuple(reports)
+        return (record or ErrorRecord()).apply(tuple(reports))
 
     def cancel(self) -> None:
         """Kill and reap the children."""
         for child in self._children:
-            child.kill()
+            if child.wait(0) is None:  # else its pid may be another process's by now
+                child.kill()
             child.read(deadline=0)  # closes the pipe
-            child.wait(_EXIT_WAIT)
+            if child.wait(_EXIT_WAIT) is None:
+                _unreaped_children.append(child)
 
     def _collect(self, child: _Child) -> DriverReport | None:
         """Return a child's report, a report of how it failed, or None if the node lacks its driver."""
@@ -121,6 +128,13 @@ class _Child:
         if self._pid == 0:
             _child_main(vendor, write_end, timeout)
         os.close(write_end)
+
+    @property
+    def has_answered(self) -> bool:
+        """Return whether the child has begun its message, or has ended."""
+        poller = select.poll()
+        poller.register(self._read_end, select.POLLIN)
+        return bool(poller.poll(0))
 
     def read(self, deadline: float) -> bytes | None:
         """Return the child's message, or None if it is not complete by this monotonic time. Closes the pipe."""

@@ -37,6 +37,7 @@ class GpuUsage(NamedTuple):
     utilization: int | None = None  # percent
     processes: tuple[Process, ...] = ()
     compute_pids: tuple[int, ...] = ()  # in exclusive-process mode, the process that has the GPU's one context
+    video_utilization: int | None = None  # percent, of the busier of its video encoder and decoder
 
 
 class Device(NamedTuple):

@@ -166,7 +166,7 @@ class HealthMonitor:
         self._topology = topology
 
         # Store health for a scheduler that loads later, and tell the one that runs now.
-        report = NodeReport(self._rank, tuple(self._gpu_reports(driver_reports)))
+        report = NodeReport(self._rank, tuple(self._gpu_reports(driver_reports)), period=self._longest_period)
         if self._last_sent is None:
             self._store(report)
             self._send(report)
@@ -181,8 +181,15 @@ class HealthMonitor:
     def _is_usage_report_due(self, report: NodeReport) -> bool:
         if time.monotonic() - self._last_sent_at < self._min_seconds_between_reports:
             return False
-        # Memory in use is reported even if it is unchanged, since the jobs that account for it may have changed.
-        return report != self._last_sent or any((gpu.memory or 0) >= IDLE_MEMORY for gpu in report.gpus)
+        # Memory in use is reported even if it is unchanged, since the jobs that account for it may have changed. So is
+        # an idle GPU, since a job's idle time runs on only with each reading.
+        is_wanted_again = ((gpu.memory or 0) >= IDLE_MEMORY or gpu.utilization == 0 for gpu in report.gpus)
+        return report != self._last_sent or any(is_wanted_again)
+
+    @property
+    def _longest_period(self) -> float:
+        """Return the most seconds between two reports of a GPU that is idle or in use."""
+        return max(self._period or 0, _MAX_BACKOFF_SECONDS) + self._min_seconds_between_reports
 
     def _on_timer(self, *_: Any) -> None:
         began = time.monotonic()
@@ -264,11 +271,12 @@ class HealthMonitor:
                 gpu_processes(use, _jobs_of),
                 exclusive_process=gpu.exclusive_process,
                 compute_pids=use.compute_pids,
+                video_utilization=use.video_utilization,
             )
 
     def _store(self, report: NodeReport) -> None:
         """Store a report, and have the drain service read it, if another scheduler runs."""
-        kvs.put(self._handle, {kvs.health_key(self._rank): to_json(report)})
+        kvs.put(self._handle, {kvs.health_key(self._rank): to_json(report._replace(period=None))})
         request_refresh(self._handle)
 
     def _send(self, report: NodeReport) -> None:
@@ -279,7 +287,7 @@ class HealthMonitor:
 
     def _resend(self, *_: Any) -> None:
         if self._last_sent:
-            self._send(self._last_sent)
+            self._send(self._last_sent._replace(period=None))
 
     def _log_changes(self, new_topology: Topology) -> None:
         for old_gpu, gpu in zip(self._topology.gpus, new_topology.gpus):

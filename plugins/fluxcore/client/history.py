@@ -101,7 +101,8 @@ def _past_job(entry: _ListEntry, job_data: Mapping[str, Any]) -> PastJob:
     for rank, node in zip(r.ranks, job_share.nodes):
         for share in gpu_shares(node, r.holding(rank).gpus):
             fraction = total_gpu_parts([share]) / WHOLE_GPU
-            gpus.append(HeldGpu(fraction, node.host, share.id, *node.records.get(share.id, GpuRecord())))
+            held = HeldGpu(fraction, node.host, share.id, *node.records.get(share.id, GpuRecord()))
+            gpus.append(held._replace(booked_memory=share.memory))
     was_preempted = entry.get("exception_type") == "preempt" and entry.get("exception_severity") == 0  # 0 is fatal
     return PastJob(
         JobID(entry["id"]).f58plain,
@@ -127,10 +128,15 @@ def _request_keys(entry: _ListEntry, jobspec: Any, r: ResourceSet) -> dict[str, 
 
 
 def _with_measured_use(job: PastJob, lookup: Any) -> PastJob:
-    """Add to a job's GPUs the mean use that sched/usage_recorder.py stored, if it stored any."""
+    """Add to a job's GPUs the mean use and the peak that sched/usage_recorder.py stored, if it stored any."""
     try:
         record = json.loads(lookup.get()[kvs.MEASURED])
     except FileNotFoundError:
         return job
-    use_by_gpu = {(gpu["host"], gpu["id"]): from_json(MeanUse, gpu) for gpu in record["gpus"]}
-    return job._replace(gpus=[gpu._replace(measured=use_by_gpu.get((gpu.host, gpu.id))) for gpu in job.gpus])
+    stored_by_gpu = {(stored["host"], stored["id"]): stored for stored in record["gpus"]}
+    gpus = []
+    for gpu in job.gpus:
+        if stored := stored_by_gpu.get((gpu.host, gpu.id)):
+            gpu = gpu._replace(measured=from_json(MeanUse, stored), peak_memory=stored.get("peak_memory"))
+        gpus.append(gpu)
+    return job._replace(gpus=gpus)

@@ -41,6 +41,7 @@ ATTRIBUTES = [
 _STATE_BY_EXCEPTION = {
     "cancel": "cancelled",
     "dependency": "cancelled",
+    "over-memory": "over-memory",
     "preempt": "preempted",
     "timeout": "timed-out",
 }

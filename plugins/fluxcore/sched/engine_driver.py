@@ -12,6 +12,7 @@ from rverify.placement.schedule.engine import Engine
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.schedule.view import EngineView
 from rverify.plugins.fluxcore.sched.event_log import EventLog
+from rverify.plugins.fluxcore.sched.job_watch import JobWatch
 from rverify.plugins.fluxcore.sched.usage_recorder import UsageRecorder
 
 
@@ -20,8 +21,9 @@ class EngineDriver:
 
     def __init__(self, handle: Any, snapshot: Snapshot) -> None:
         self._engine = Engine(snapshot)
-        self._usage_recorder = UsageRecorder(handle)
         self.engine: EngineView = self._engine  # for reading: this type has no `apply`
+        self.job_watch = JobWatch(handle, self.engine)
+        self._usage_recorder = UsageRecorder(handle, self.job_watch)
         self.event_log = EventLog(handle)
 
     def apply(self, command: Command, *, log_events: bool = True) -> Sequence[Decision]:

@@ -7,18 +7,19 @@ foreign processes. So each report is compared with what the running jobs have bo
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 from rverify.base.records import from_json
-from rverify.placement.model.conditions import Bookings, bookings_by_rank, condition_of
+from rverify.placement.model.conditions import Bookings, bookings_by_rank, condition_of, is_busy
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import GpuCondition, Inherited, Measured, Node
 from rverify.placement.schedule.view import EngineView
 from rverify.plugins.fluxcore import kvs
 from rverify.plugins.fluxcore.gpu_reports import RESEND_EVENT, GpuReport, NodeReport
+from rverify.plugins.fluxcore.sched.job_watch import JobWatch
 from rverify.plugins.fluxcore.sched.timers import CoalescingTimer
 
 _BATCH_SECONDS = 0.2  # reports are processed in batches, since each batch takes a walk over the running jobs
@@ -33,10 +34,13 @@ class _EndedJob(NamedTuple):
 class GpuReadings:
     """The latest conditions from the drivers. `on_update` is called with the ranks that have new ones."""
 
-    def __init__(self, handle: Any, engine: EngineView, on_update: Callable[[Sequence[int]], None]) -> None:
+    def __init__(
+        self, handle: Any, engine: EngineView, job_watch: JobWatch, on_update: Callable[[Sequence[int]], None]
+    ) -> None:
         self.conditions: dict[int, Mapping[int, GpuCondition]] = {}  # by rank and GPU id
         self._handle = handle
         self._engine = engine
+        self._job_watch = job_watch
         self._on_update = on_update
         self._broker_count = int(handle.attr_get("size"))
         self._unprocessed: dict[int, NodeReport] = {}  # each rank's latest
@@ -88,10 +92,16 @@ class GpuReadings:
             return
         self._forget_long_ended_jobs()
         running = self._engine.running
-        jobs = chain(running.values(), (ended.job for ended in self._recently_ended))
-        bookings = bookings_by_rank(jobs, reports)
+        on_these_nodes = [job for job in running.values() if any(grant.rank in reports for grant in job.grants)]
+        bookings = bookings_by_rank(chain(on_these_nodes, (ended.job for ended in self._recently_ended)), reports)
+        job_ids_by_rank: dict[int, set[str]] = defaultdict(set)
+        for job in on_these_nodes:
+            for grant in job.grants:
+                job_ids_by_rank[grant.rank].add(job.id)
         for rank, report in reports.items():
-            self.conditions[rank] = _conditions(report, nodes[rank], bookings.get(rank, {}), running)
+            self.conditions[rank] = _conditions(report, nodes[rank], bookings.get(rank, {}), job_ids_by_rank[rank])
+        periods = {rank: report.period for rank, report in reports.items() if report.period}
+        self._job_watch.note_readings({rank: self.conditions[rank] for rank in periods}, periods, on_these_nodes)
         self._on_update(list(reports))
 
 
@@ -100,14 +110,18 @@ def _has_changed(gpu: GpuReport, known: GpuCondition) -> bool:
 
 
 def _conditions(report: NodeReport, node: Node, bookings: Bookings, running: Container[str]) -> dict[int, GpuCondition]:
-    """Return the conditions of one node's GPUs, by id."""
+    """Return the conditions of one node's GPUs, by id. `running` are the ids of the jobs on that node."""
     inherited = node.offer.inherited or Inherited()
     shared_in_parent = {share.id for share in inherited.gpus if share.sessions}
     conditions = {}
     for gpu in report.gpus:
         measured = Measured(gpu.memory, gpu.utilization)
-        condition = condition_of(gpu.finding, measured, gpu.tenants, bookings.get(gpu.id, {}))
-        condition = condition._replace(exclusive_process=gpu.exclusive_process, compute_pids=tuple(gpu.compute_pids))
+        condition = condition_of(gpu.finding, measured, gpu.tenants, bookings.get(gpu.id, {}), running)
+        condition = condition._replace(
+            exclusive_process=gpu.exclusive_process,
+            compute_pids=tuple(gpu.compute_pids),
+            is_busy=is_busy(gpu.utilization, gpu.video_utilization),
+        )
         # Drop the jobs that have just ended: they account for their memory, but the engine no longer knows them.
         condition = condition._replace(
             overuse=tuple(overuse for overuse in condition.overuse if overuse.job in running),

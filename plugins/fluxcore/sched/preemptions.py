@@ -12,28 +12,30 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from flux.job import JobID, job_raise_async
+from flux.job import JobID
 
 from rverify.base.accounts import name_of_uid
 from rverify.base.errors import InputError
 from rverify.placement.model.job import Job
 from rverify.placement.model.request import Grant, Request
+from rverify.placement.report.use_findings import why_idle_job_is_preempted
 from rverify.placement.schedule import commands
 from rverify.placement.schedule.decisions import Preempted
 from rverify.plugins.fluxcore import kvs
-from rverify.plugins.fluxcore.rpc import ignore_result, look_up_job
+from rverify.plugins.fluxcore.rpc import look_up_job
 from rverify.plugins.fluxcore.sched.admission import Admission
 from rverify.plugins.fluxcore.sched.engine_driver import EngineDriver
 from rverify.plugins.fluxcore.sched.job_lookup import is_running, is_waiting
+from rverify.plugins.fluxcore.sched.job_notices import end_job, tell_job
 from rverify.plugins.fluxcore.sched.policy_source import PolicySource
 from rverify.rspec.idset import IdSet
 from rverify.rspec.scheduling import GpuShare
 
 _VERSION = 1
 _CLAIM_GRACE_SECONDS = 10  # after a reload, for the job manager to send a claimant's alloc request again
-_FATAL_SEVERITY = 0  # of a job exception
 
 
 class Preemptions:
@@ -72,9 +74,13 @@ class Preemptions:
             self._claimant_of[decision.job.id] = decision.by.id
 
         def end_victims(_commit: Any) -> None:
-            for victim, claimant in decisions:
+            for victim, claimant, idle_seconds in decisions:
                 may_name = not self._policy_source.private or victim.user == claimant.user
-                self._raise_exception(victim.id, f"job {claimant.id} of {claimant.owner}" if may_name else None)
+                claimant_name = f"job {claimant.id} of {claimant.owner}" if may_name else None
+                if idle_seconds is None:
+                    self._raise_exception(victim.id, claimant_name)
+                else:
+                    self._end_idle_job(victim.id, claimant_name, idle_seconds)
 
         self._stored = self._current_record()
         kvs.put_async(self._handle, {kvs.PREEMPTIONS: self._stored}).then(end_victims)
@@ -97,8 +103,13 @@ class Preemptions:
     def _raise_exception(self, victim_id: str, claimant: str | None) -> None:
         """End a victim with a `preempt` exception. `claimant` is None if the victim's user may not see that job."""
         note = f"preempted for {claimant or 'a job of higher priority'}"
-        # The request fails if the job has ended meanwhile, which does no harm.
-        ignore_result(job_raise_async(self._handle, JobID(victim_id), "preempt", _FATAL_SEVERITY, note))
+        end_job(self._handle, victim_id, "preempt", note)
+
+    def _end_idle_job(self, victim_id: str, claimant: str | None, idle_seconds: float) -> None:
+        """Tell a victim of `enforce.idle` why it is preempted, and then end it. It has not asked to be preemptible."""
+        note = f"preempted for {claimant or 'another job'}: {why_idle_job_is_preempted(idle_seconds)}"
+        end_it = partial(end_job, self._handle, victim_id, "preempt", note)
+        tell_job(self._handle, victim_id, f"job {victim_id} is {note}", then=end_it)
 
     def _current_record(self) -> dict[str, Any]:
         """Forget the victims that have ended, and return the record that the KVS should have."""

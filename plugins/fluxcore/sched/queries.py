@@ -40,6 +40,7 @@ class Queries:
         self._event_log = scheduler.event_log
         self._alloc_requests = scheduler.alloc_requests
         self._housekeeping = scheduler.housekeeping
+        self._job_watch = scheduler.job_watch
         self._background = BackgroundRunner(handle)
 
     def stop(self) -> None:
@@ -59,7 +60,8 @@ class Queries:
         drained_ranks = drain_reasons(self._handle) if self._inventory.down else {}
 
         def make_report() -> object:
-            notes = DriverNotes(drained_ranks, self._policy_source.error, housekeeping=self._housekeeping.ended)
+            ended = self._housekeeping.ended
+            notes = DriverNotes(drained_ranks, self._policy_source.error, housekeeping=ended, uses=self._job_watch.uses)
             return answer(self._reporter(viewer, notes, arguments.get("job")), name, arguments)
 
         self._housekeeping.refresh(lambda: self._respond_in_background(message, make_report))

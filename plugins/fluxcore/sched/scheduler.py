@@ -81,9 +81,10 @@ class Scheduler:
         self._driver = EngineDriver(handle, snapshot)
         self.engine = self._driver.engine
         self.event_log = self._driver.event_log
+        self.job_watch = self._driver.job_watch
 
         self.children = ChildInstances(handle, self.engine)
-        self.gpu_readings = GpuReadings(handle, self.engine, self._update_conditions)
+        self.gpu_readings = GpuReadings(handle, self.engine, self.job_watch, self._on_readings)
         self.admission = Admission(self.engine, policy_source)
         self._preemptions = Preemptions(handle, self._driver, policy_source, self.admission)
         self._estimator = StartEstimator(handle, self.engine, self._annotation_timer.request)
@@ -158,6 +159,8 @@ class Scheduler:
             self.housekeeping.refresh()
         if self._preemptions.clean_up():
             self.request_pass()
+        self.job_watch.forget_stale_readings()
+        self._update_idle_jobs()
         self.save_affinity()
 
     # Jobs.
@@ -224,6 +227,18 @@ class Scheduler:
         if ranks:
             self.inventory.mark_undrained(ranks)
 
+    def _on_readings(self, ranks: Sequence[int]) -> None:
+        self._update_conditions(ranks)
+        self._update_idle_jobs()
+
+    def _update_idle_jobs(self) -> None:
+        """Tell the engine which jobs the policy's `enforce.idle` lets it preempt now."""
+        ended = self.housekeeping.ended  # such a job holds its GPUs until the clean-up is over, whatever is done
+        idle = {job_id: seconds for job_id, seconds in self.job_watch.idle_jobs().items() if job_id not in ended}
+        if idle.keys() != self.engine.idle_jobs.keys():
+            self.request_pass()
+        self._driver.apply(commands.SetIdle(idle))
+
     def _update_conditions(self, ranks: Sequence[int] | None = None) -> None:
         """Tell the engine the present health and use of the GPUs on `ranks`, or on all ranks."""
         if ranks is None:
@@ -268,6 +283,7 @@ class Scheduler:
             return
         if self._driver.apply(commands.SetPolicy(self._policy_source.policy)):  # an unchanged policy gives no decision
             self._warn_of_unmatched_rules()
+            self._update_idle_jobs()
         self.alloc_requests.submit_deferred()
         self.request_pass()
 

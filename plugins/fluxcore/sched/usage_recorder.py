@@ -1,4 +1,4 @@
-"""Store the mean use of a job's GPUs in its KVS directory when it ends.
+"""Store the mean use of a job's GPUs, and its peak memory on each, in its KVS directory when it ends.
 
 `rverify usage` reads it from there (client/history.py). All else that it needs, Flux records itself.
 """
@@ -17,13 +17,15 @@ from rverify.placement.schedule.commands import Command, SetConditions
 from rverify.placement.schedule.decisions import Decision, Finished, Started
 from rverify.plugins.fluxcore import kvs
 from rverify.plugins.fluxcore.rpc import ignore_result
+from rverify.plugins.fluxcore.sched.job_watch import JobWatch
 
 
 class UsageRecorder:
     """An observer of the engine that averages the GPUs' readings over each job's run."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, job_watch: JobWatch) -> None:
         self._handle = handle
+        self._job_watch = job_watch
         self._meter = Meter()
 
     def record(self, command: Command, decisions: Sequence[Decision]) -> None:
@@ -38,8 +40,12 @@ class UsageRecorder:
 
     def _store(self, job: Job) -> None:
         use_by_gpu = self._meter.note_end(job, time.time())
+        peaks = self._job_watch.take_peaks(job.id)
         if not use_by_gpu:
             return
-        gpus = [{"host": host, "id": gpu_id, **use._asdict()} for (host, gpu_id), use in use_by_gpu.items()]
+        gpus = [
+            {"host": host, "id": gpu_id, **use._asdict(), "peak_memory": peaks.get((host, gpu_id))}
+            for (host, gpu_id), use in use_by_gpu.items()
+        ]
         key = f"{JobID(job.id).kvs}.{kvs.MEASURED}"
         ignore_result(kvs.put_async(self._handle, {key: {"version": 1, "gpus": gpus}}))

@@ -14,12 +14,13 @@ from rverify.base.errors import UnavailableError
 from rverify.base.text import printable
 from rverify.cli.options.common import PATH, json_option
 from rverify.cli.render.terminal import finish_with_report, table
-from rverify.local.diagnosis import attribute_gpu_memory, card_records, forget_removed
+from rverify.local.diagnosis import attribute_gpu_memory, card_records, findings_of_running_jobs, forget_removed
 from rverify.local.store.locations import STATE_DIR_VARIABLE, default_state_dir
 from rverify.plugins.enclosing import explain_withheld_gpus, usable_resources
 from rverify.rspec.idset import IdSet
 from rverify.topology import libhwloc
 from rverify.topology.drivers.query import query_drivers
+from rverify.topology.drivers.report import DriverReport
 from rverify.topology.live import live_topology, live_topology_from
 from rverify.topology.reader import load_topology
 from rverify.verify.diagnosis import CheckResult, check_drivers, check_gpus, check_nics
@@ -69,7 +70,8 @@ def doctor_command(
     state_path = Path(state_dir) if state_dir else default_state_dir(os.environ)
     if forgets:
         forget_removed(state_path, live_topology(whole_node=True))
-    checks = list(_check_hardware(records, state_path, named_nics or None))
+    with_flux = "FLUX_URI" in os.environ or not hardware_only
+    checks = list(_check_hardware(records, state_path, named_nics or None, with_flux))
     if not hardware_only:
         from rverify.plugins.fluxcore.client.diagnosis import check_policy
         from rverify.plugins.installation import check_flux, check_slurm
@@ -88,9 +90,12 @@ def doctor_command(
 
 
 def _check_hardware(
-    records: Sequence[CardRecord], state_dir: Path, named_nics: Sequence[str] | None
+    records: Sequence[CardRecord], state_dir: Path, named_nics: Sequence[str] | None, with_flux: bool
 ) -> Iterator[CheckResult]:
-    """Yield the result of each hardware check. `records`, and the state directory, reveal cards that have gone."""
+    """Yield the result of each hardware check. `records`, and the state directory, reveal cards that have gone.
+
+    `with_flux` says whether to ask Flux, too, how its jobs use the GPUs.
+    """
     reports = query_drivers()
     node = None
     try:
@@ -103,6 +108,7 @@ def _check_hardware(
         return
     records = [*records, *card_records(state_dir, reports)]
     yield check_gpus(node, records, attribute_gpu_memory(state_dir, node, reports))
+    yield from _check_jobs(state_dir, reports, with_flux)
     usable = usable_resources(node, os.environ)
     yield from check_each_mask(node, reports, os.environ, usable.accessible)
     yield check_nics(node, named_nics)
@@ -111,3 +117,17 @@ def _check_hardware(
         if not usable.gpus and usable.accessible != IdSet():  # if it can open no GPU, no mask is to blame
             faults.append(Fault("env-mismatch", WARNING, node.gpu_ids, f"{why}\nUnset it to use a GPU."))
         yield CheckResult("Environment", why, faults)
+
+
+def _check_jobs(state_dir: Path, reports: Sequence[DriverReport], with_flux: bool) -> Iterator[CheckResult]:
+    """Yield a result if a job of `run` or of Flux uses the GPUs otherwise than it booked."""
+    if all(report.failure for report in reports):
+        return
+    findings = findings_of_running_jobs(state_dir, reports)
+    if with_flux:
+        from rverify.plugins.fluxcore.client.use_check import findings_of_flux_jobs
+
+        findings += findings_of_flux_jobs()
+    if findings:
+        faults = [Fault(finding.code, WARNING, IdSet.parse(finding.gpus), finding.message) for finding in findings]
+        yield CheckResult("Jobs", "do not keep to what they booked", faults)

@@ -9,6 +9,7 @@ from rverify.base.text import named_ids
 from rverify.base.units import format_duration
 from rverify.cli.render.live_use import use_warnings
 from rverify.placement.report.records import Amounts, FinishedJob, GpuStatus, JobStatus, Status
+from rverify.placement.report.use_findings import IDLE
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers.states import FAULT_CODES
@@ -42,6 +43,14 @@ def gpu_findings(gpu: GpuStatus) -> Iterator[Notice]:
         yield Notice("warning", warning.code, f"{gpu.host} GPU {gpu.id}: {warning.text}")
 
 
+def idle_findings(status: Status) -> Iterator[Notice]:
+    """Yield a warning for each job that leaves its GPUs idle. A job's other findings are among those of the GPUs."""
+    for job in status.jobs:
+        for finding in job.findings:
+            if finding.code == IDLE:
+                yield Notice("warning", finding.code, finding.message)
+
+
 def time_used(job: JobStatus, now: float) -> str:
     """Return how long a job has run, with its time limit if it has one: `10m of 2h`."""
     start = job.start or 0
@@ -50,6 +59,8 @@ def time_used(job: JobStatus, now: float) -> str:
         text += f" of {format_duration(job.end - start)}"
     if job.preempted_for is not None:
         text += ", preempted"
+    elif (job.idle_seconds or 0) >= 1:
+        text += f", idle {format_duration(job.idle_seconds or 0)}"
     return text
 
 

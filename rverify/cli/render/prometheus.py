@@ -1,4 +1,4 @@
-"""Write `status` as Prometheus metrics. Job names are left out: they would make a new series for every job."""
+"""Write `status` as Prometheus metrics. Only a job with a warning is named, since each one makes a new series."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class _Collector(Collector):
         yield from self._gpu_gauges()
         yield from self._node_gauges()
         yield from self._job_gauges()
+        yield from self._warning_gauges()
 
     def _gpu_gauges(self) -> Iterator[GaugeMetricFamily]:
         gpus = self._metrics.status.gpus
@@ -48,7 +49,7 @@ class _Collector(Collector):
         yield gauge("memory_booked_bytes", "GPU memory that jobs have asked for.", (gpu.memory_used for gpu in gpus))
         yield gauge("memory_bytes", "A GPU's memory.", (gpu.memory for gpu in gpus))
 
-        # A GPU that its driver has not measured gets no sample in these five, since a 0 would say that it is idle.
+        # A GPU that its driver has not measured gets no sample in these six, since a 0 would say that it is idle.
         measurements = [gpu.measured or Measured() for gpu in gpus]
         memory_in_use = (measured.memory for measured in measurements)
         yield gauge("memory_measured_bytes", "GPU memory in use, as its driver measures it.", memory_in_use)
@@ -60,6 +61,8 @@ class _Collector(Collector):
         yield gauge("foreign_processes", "Processes on a GPU that no job accounts for.", foreign_processes)
         overuse = (sum(job.used - job.booked for job in gpu.overuse) if gpu.measured else None for gpu in gpus)
         yield gauge("overuse_bytes", "GPU memory that jobs use beyond what they have booked.", overuse)
+        stray = (sum(job.used for job in gpu.stray_use) if gpu.measured else None for gpu in gpus)
+        yield gauge("stray_bytes", "GPU memory of jobs that do not hold the GPU.", stray)
 
         yield gauge("up", "1 if a GPU takes new jobs.", (gpu.state == "up" for gpu in gpus))
 
@@ -99,6 +102,20 @@ class _Collector(Collector):
         yield gauge("longest_wait_seconds", "How long the oldest waiting job has waited.", longest_wait)
         yield gauge("queue_paused", "1 if the queue is paused.", status.queue.paused)
         yield gauge("policy_refused", "1 if the latest policy was refused.", bool(status.policy_error))
+
+    def _warning_gauges(self) -> Iterator[GaugeMetricFamily]:
+        """Yield the gauges that name jobs. Their label is `job_id`, since Prometheus sets `job` itself."""
+        stray = []
+        overuse = []
+        for gpu in self._metrics.status.gpus:
+            place = (gpu.host, gpu.rank, gpu.id)
+            stray += [_Sample((use.job, *place), use.used) for use in gpu.stray_use]
+            overuse += [_Sample((use.job, *place), use.used - use.booked) for use in gpu.overuse]
+        labels = ("job_id", "host", "rank", "gpu")
+        yield _gauge("job_stray_bytes", "A job's memory on a GPU that it does not hold.", labels, stray)
+        yield _gauge("job_overuse_bytes", "A job's GPU memory beyond what it has booked.", labels, overuse)
+        idle = (_Sample((job_id,), seconds) for job_id, seconds in self._metrics.idle_jobs.items())
+        yield _gauge("job_idle_seconds", "How long an idle job's GPUs have been idle.", ("job_id",), idle)
 
 
 def _gauge(name: str, description: str, labels: Sequence[str], samples: Iterable[_Sample]) -> GaugeMetricFamily:

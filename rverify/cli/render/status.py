@@ -13,6 +13,7 @@ from rverify.cli.render.live_use import measured_text
 from rverify.cli.render.phrases import (
     Notice,
     gpu_findings,
+    idle_findings,
     place,
     run_time,
     starts_in,
@@ -31,6 +32,7 @@ from rverify.placement.report.records import (
     JobStatus,
     Why,
 )
+from rverify.placement.report.use_findings import IDLE
 from rverify.rspec.idset import IdSet
 
 # A job with one of these reasons has no place in the queue, and no operator's command would let it start.
@@ -50,6 +52,7 @@ def status_text(overview: Overview) -> str:
     if status.gpus:
         blocks.append(_gpu_table(status.gpus))
     gpu_notices = [_notice_line(notice) for gpu in status.gpus for notice in gpu_findings(gpu)]
+    gpu_notices += map(_notice_line, idle_findings(status))
     if gpu_notices:
         blocks.append("\n".join(gpu_notices))
 
@@ -125,6 +128,7 @@ def why_text(why: Why) -> str:
         if job.end is not None and job.end < why.time:
             lines.append(f"It has overrun its time by {format_duration(why.time - job.end)}.")
         lines += _preemption_lines(job)
+        lines += _use_lines(job)
         return "\n".join(lines)
 
     lines += [finding_line("pending", job.reason.code, job.reason.message), ""]
@@ -246,8 +250,18 @@ def _preemption_lines(job: JobStatus) -> Iterator[str]:
         yield f"{plural(len(job.preempted), 'job')} made way for it: {shortened(', '.join(job.preempted), 200)}."
     if job.preempted_for is not None:
         # The id is empty if the other job is private.
-        other_job = f"job {job.preempted_for}" if job.preempted_for else "a job of higher priority"
+        other_job = f"job {job.preempted_for}" if job.preempted_for else "another job"
         yield f"It has been preempted for {other_job}, and is ending."
+
+
+def _use_lines(job: JobStatus) -> Iterator[str]:
+    if job.peak_gpu_memory:
+        yield f"Its peak of GPU memory so far is {format_size(job.peak_gpu_memory)}."
+    has_idle_warning = any(finding.code == IDLE for finding in job.findings)
+    if (job.idle_seconds or 0) >= 1 and not has_idle_warning:
+        yield f"Its GPUs have been idle for {format_duration(job.idle_seconds or 0)}."
+    for finding in job.findings:
+        yield finding_line("warning", finding.code, finding.message)
 
 
 def _time_in_housekeeping(job: JobStatus, now: float) -> str:

@@ -46,6 +46,7 @@ def usage_text(usage: Usage) -> str:
     has_hosts = any(row.gpu and row.gpu.host for row in usage.rows)
     has_accounts = any(row.job and row.job.account for row in usage.rows)
     has_measurements = any(row.measured_gpu_seconds for row in usage.rows)
+    has_peaks = any(row.peak_gpu_memory for row in usage.rows)
 
     header = [usage.by.upper()]
     if has_hosts:
@@ -56,6 +57,8 @@ def usage_text(usage: Usage) -> str:
     header += ["GPU-TIME", "SHARE", "MEAN-WAIT", "MAX-WAIT", "LOCAL", "PREEMPTED"]
     if has_measurements:
         header += ["BUSY", "MEMORY", "IDLE", "MEASURED"]
+    if has_peaks:
+        header += ["PEAK", "BOOKED"]
 
     rows = []
     for row in usage.rows:
@@ -78,6 +81,8 @@ def usage_text(usage: Usage) -> str:
             cells.append(None if row.mean_memory is None else format_size(round(row.mean_memory)))
             cells.append(None if row.idle_gpu_seconds is None else _format_gpu_time(row.idle_gpu_seconds))
             cells.append(f"{row.measured_gpu_seconds / row.gpu_seconds:.0%}" if row.gpu_seconds else None)
+        if has_peaks:
+            cells += [format_size(size) if size else None for size in (row.peak_gpu_memory, row.booked_gpu_memory)]
         rows.append(cells)
     return table(header, rows)
 

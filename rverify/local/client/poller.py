@@ -14,6 +14,7 @@ from rverify.local.system.processes import Process
 _SECONDS_BEFORE_RESTORING = 0.25  # lets an `rm -r` finish before the files are put back
 _SECONDS_BETWEEN_RETRIES = 0.5
 _SECONDS_BETWEEN_RECHECKS = 2.0
+_SECONDS_BETWEEN_LOOKS_AT_A_QUERY = 0.1
 _MAX_INTERVAL_SECONDS = 5
 _WAITERS_WATCHED = 8
 
@@ -39,10 +40,17 @@ class QueuePoller:
     @property
     def interval(self) -> float:
         """Return the seconds until the next poll. This grows with the queue, since more processes then poll."""
+        if self._ledger.health.is_querying:
+            return _SECONDS_BETWEEN_LOOKS_AT_A_QUERY
         if self._files_lost_since or self.failing_since:
             return _SECONDS_BETWEEN_RETRIES + 0.01 * self._job_count
         shortest = 0.1 if self._own_jobs.waiting else 1
         return min(shortest + 0.02 * self._job_count, _MAX_INTERVAL_SECONDS)
+
+    @property
+    def has_lost_files(self) -> bool:
+        """Return whether the last poll found that files of the state directory have to be restored."""
+        return self._files_lost_since is not None
 
     def poll(self) -> bool:
         """Read the ledger, and return whether a transaction is due."""
@@ -82,11 +90,11 @@ class QueuePoller:
 
     def preempted_for(self, own: OwnJob) -> str | None:
         """Return the job that preempts this one, if any. The ledger is ignored until this job is preemptible."""
-        now = self._own_jobs.follow_clock()
-        job = own.job
-        if job.start is None or job.preemptible_after is None or now < job.start + job.preemptible_after:
-            return None
-        return self._stored.preempted_for(job.id)
+        return self._stored.preempted_for(own.id) if own.is_preemptible_at(self._own_jobs.follow_clock()) else None
+
+    def is_preempted_as_idle(self, own: OwnJob) -> bool:
+        """Return whether the ledger has preempted a job that gives way only if it really is idle."""
+        return self._stored.preempted_for(own.id) is not None and self.preempted_for(own) is None
 
     def has_offer(self) -> bool:
         """Return whether the last poll showed an offer for one of this process's jobs."""

@@ -15,7 +15,6 @@ A caller does this:
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,12 +25,12 @@ from rverify.binding.mps_masks import adapt_to_mps_daemon
 from rverify.binding.nics import nic_faults
 from rverify.local.client.outer_environment import OUTER_VARIABLE, describe_outer
 from rverify.local.client.poller import QueuePoller
+from rverify.local.client.watcher import JobWatcher
 from rverify.local.ledger import job_changes
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.own_jobs import OwnJob, OwnJobs
 from rverify.local.ledger.submission import CommandLine, NewList, Submission
 from rverify.local.ledger.view import LedgerView
-from rverify.local.machine.tracing import Tracer
 from rverify.local.store.registration import JobRegistration
 from rverify.local.system.lock import LockBusyError
 from rverify.local.system.marks import JOB_VARIABLE, ORIGIN_VARIABLE, mark_of
@@ -42,8 +41,6 @@ from rverify.rspec.idset import IdSet
 from rverify.topology.model import Topology
 
 _SECONDS_BEFORE_REPORTING_A_BUSY_LOCK = 30
-_SECONDS_BEFORE_FIRST_SAMPLE = 2
-_MAX_SECONDS_BETWEEN_SAMPLES = 60
 
 
 class _Binding(NamedTuple):
@@ -63,9 +60,8 @@ class QueueClient:
         self.warn = warn
         self.jobs = OwnJobs(submission)
         self.poller = QueuePoller(ledger, self.jobs)
+        self.watcher = JobWatcher(ledger, self.jobs, self.poller, warn)
         self.why_first_waits: Reason | None = None
-        self._first_submitted_at = 0.0
-        self._next_sample_at = 0.0
         self._warned: set[str] = set()
         self._bindings: dict[tuple[int, ...], _Binding] = {}  # by GPU ids
 
@@ -83,13 +79,14 @@ class QueueClient:
         return self.jobs.list_registration
 
     def poll(self) -> bool:
-        """Touch the jobs' files, sample GPU use, and return whether `sync` is due. Call it every `poller.interval`."""
+        """Touch the jobs' files, watch the GPUs, and return whether `sync` is due. Call it every `poller.interval`."""
         for own in self.jobs.all:
             own.registration.touch_files()
             own.registration.keep_pipe_held()
-        if time.monotonic() > self._next_sample_at:
-            self._sample_gpu_use()
-        return self.poller.poll()
+        is_sync_due = self.poller.poll()
+        if not self.poller.has_lost_files:
+            self.watcher.poll()
+        return is_sync_due
 
     def sync(self) -> None:
         """Release finished jobs, accept offers and submit the backlog.
@@ -103,6 +100,8 @@ class QueueClient:
         # A mere recheck need not wait for the lock, since the lock's holder is doing the same work.
         is_needed = not poller.is_only_rechecking or jobs.can_submit_more or jobs.has_jobs_to_release
         poller.is_only_rechecking = False
+        if jobs.has_jobs_to_release or jobs.has_runs_to_log:
+            health.cancel_query()  # its processes may still have the job's pipe open
         if jobs.has_jobs_to_release or poller.has_offer():
             health.expire_untraced_use()
         try:
@@ -163,25 +162,8 @@ class QueueClient:
 
     def _note_submission(self, warnings: list[str]) -> None:
         self.poller.note_success()
-        self._first_submitted_at = time.monotonic()
-        self._next_sample_at = self._first_submitted_at + _SECONDS_BEFORE_FIRST_SAMPLE
         for warning in warnings:
             self.warn(warning)
-
-    def _sample_gpu_use(self) -> None:
-        """Sample the running jobs' GPU use for the history. The interval grows with their age and the job count."""
-        now = time.monotonic()
-        age = now - self._first_submitted_at
-        self._next_sample_at = now + min(age, _MAX_SECONDS_BETWEEN_SAMPLES) + self.poller.job_count
-        health = self.ledger.health
-        running = [own for own in self.jobs.all if own.has_started]
-        if not running or not health.has_drivers or self.ledger.directory.within:
-            return
-        topology = self.submission.node.topology
-        health.refresh(topology)
-        conditions = health.conditions(topology, (), Tracer(), {})
-        for own in running:
-            own.meter.note_readings(0, conditions, time.time())
 
     def _report_failure(self, error: Exception, was_needed: bool) -> None:
         is_only_busy = isinstance(error, LockBusyError) and not error.is_stopped

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rverify.base.errors import InputError
@@ -19,6 +20,7 @@ from rverify.placement.model.policy import Policy
 from rverify.placement.schedule.commands import OperatorCommand
 from rverify.placement.schedule.decisions import Decision, Target, Undrained
 from rverify.rspec.idset import IdSet
+from rverify.topology.drivers.report import DriverReport
 
 _BRIEF_TIMEOUTS = LockTimeouts(stopped=0.5, stuck=1, total=2)
 
@@ -61,6 +63,12 @@ def view_up_to_date(ledger: Ledger) -> tuple[LedgerView, list[str]]:
         except OSError as error:
             warnings.append(f"{layout.path} cannot be written ({error.strerror}), so no job can start")
     return LedgerView(ledger.preview()), warnings
+
+
+def view_with_reports(ledger: Ledger, reports: Sequence[DriverReport]) -> LedgerView:
+    """Return the ledger as these fresh reports of the drivers show it. This takes no lock, and saves nothing."""
+    ledger.health.take_reports(reports)
+    return LedgerView(ledger.preview())
 
 
 def release_dead_jobs(ledger: Ledger) -> None:

@@ -321,7 +321,8 @@ class _JobChanges:
         """
         if own.narrowed.max_sessions:
             return NARROWED
-        has_foreign_use = any(condition.foreign_memory for condition in self._state.engine.conditions_of(0).values())
+        conditions = self._state.engine.conditions_of(0).values()
+        has_foreign_use = any(condition.outsiders_memory for condition in conditions)
         if own.narrowed.has_own_rules or self._state.other_jobs or has_foreign_use:
             return DECLINED
         return None

@@ -95,7 +95,8 @@ class Ledger:
     def use_layout(self, layout: Layout) -> None:
         """Switch to another layout of the directory, after `init --group` has moved its files."""
         self.directory.use_layout(layout)
-        self.monitor.health = Health(layout.queue)
+        self.health.cancel_query()
+        self.monitor.open_files()
         self._last_saved = None
 
     def stored_node(self) -> StoredNode | None:
@@ -126,8 +127,9 @@ class Ledger:
         self.refresh_health()
         state = self.load()
         liveness = self.directory.liveness()
+        self.monitor.uses.load(state)
         reconcile(state, liveness, self.directory.job_files)
-        self.monitor.update(state, liveness.all_sockets)
+        self.monitor.update(state, liveness)
         return state
 
     def transact(
@@ -198,13 +200,15 @@ class Ledger:
         self._last_saved = None  # the state is about to differ from the files
         state = loaded.state
         try:
+            self.monitor.uses.load(state)
             reconcile(state, liveness, self.directory.job_files, own_ids)
-            self.monitor.update(state, liveness.all_sockets)
+            self.monitor.update(state, liveness)
             result = act(state)
             state.schedule(own_ids)
             if unless_preempting and not state.is_preempting:
                 raise unless_preempting
             stored = self._save(state, loaded.stored, locked_folder)
+            self.monitor.uses.save(state, locked_folder)
         except BaseException:
             self._was_preempting = state.is_preempting
             for undo in reversed(state.on_rollback):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 
+from rverify.local.ledger.job_uses import JobUses
 from rverify.local.ledger.state import State
+from rverify.local.liveness.check import Liveness
 from rverify.local.liveness.sockets import SocketEntry, list_sockets
 from rverify.local.machine.health import Health
 from rverify.local.machine.holdings import Location
@@ -16,6 +18,7 @@ from rverify.local.machine.tracing import Tracer
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.locations import allocation_name
 from rverify.local.store.stored_node import StoredNode
+from rverify.local.store.use_file import UseFile
 from rverify.local.system.marks import mark_of, marks_on
 from rverify.placement.model.node import GpuCondition
 from rverify.placement.schedule.commands import SetConditions
@@ -29,16 +32,22 @@ class MachineMonitor:
     """
 
     def __init__(self, directory: StateDirectory, env: Mapping[str, str], outermost_node: StoredNode | None) -> None:
-        self.health = Health(directory.layout.queue)
         self.outermost_node = outermost_node
         self.program: int | None = None  # for a lease, the pid of the Python program's main process
         self._directory = directory
         self._env = env
+        self.open_files()
 
-    def update(self, state: State, sockets: Iterable[SocketEntry]) -> None:
+    def open_files(self) -> None:
+        """Look for health.json and use.json where the directory's present layout has them."""
+        self.health = Health(self._directory.layout.queue)
+        self.uses = JobUses(UseFile(self._directory.layout.queue), self.health)
+
+    def update(self, state: State, liveness: Liveness) -> None:
         """Give the engine the jobs of other state directories, and the drivers' latest reports."""
-        state.set_other_directories(self.other_directories(state.node, sockets))
+        state.set_other_directories(self.other_directories(state.node, liveness.all_sockets))
         self._update_health(state, {})
+        self.uses.add_reading(state, liveness)
 
     def replace_node(self, state: State, node: StoredNode) -> None:
         """Replace the machine in mid-transaction. A card's finding that was just logged is not logged again."""

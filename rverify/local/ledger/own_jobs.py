@@ -34,6 +34,13 @@ class EndedRun(NamedTuple):
     outcome: Outcome
 
 
+class ForcedEnd(NamedTuple):
+    """The end of a job that the policy's `enforce` demands."""
+
+    state: str  # over-memory or preempted
+    message: str  # which tells the job why
+
+
 @dataclass
 class OwnJob:
     """One job of this process, from its submission until the ledger has released it."""
@@ -46,6 +53,7 @@ class OwnJob:
     node_type: NodeType | None = None  # the node under the policy, as it was when the job started
     is_over: bool = False  # nothing of it runs any more, so the next transaction releases it
     meter: Meter = field(default_factory=Meter)
+    forced_end: ForcedEnd | None = None  # of its present run
     restarts: int = 0  # how often it has gone back to the queue
     retries_used: int = 0  # how many of those followed a failure, and not a preemption
     ended_run: EndedRun | None = None  # its last run, until a transaction has logged that
@@ -65,6 +73,11 @@ class OwnJob:
         """Return how its command ended, or None before that."""
         return self.registration.record.outcome
 
+    def is_preemptible_at(self, now: float) -> bool:
+        """Return whether it has run for its --preemptible-after."""
+        job = self.job
+        return job.start is not None and job.preemptible_after is not None and now >= job.start + job.preemptible_after
+
     def take_measured_use(self, ran: Job, now: float) -> dict[int, MeanUse]:
         """Return the mean use of each GPU by a run that has ended, and forget it."""
         means = self.meter.note_end(ran, now)
@@ -75,6 +88,7 @@ class OwnJob:
         """Give up the GPUs of a run that has ended, and wait in the job's old place in the queue."""
         self.ended_run = EndedRun(self.job, outcome)
         self.restarts += 1
+        self.forced_end = None
         if outcome.state != "preempted":
             self.retries_used += 1
         # Its place goes by `sequence`. `submitted` is for how long it has waited, and its run was no wait.
@@ -117,6 +131,11 @@ class OwnJobs:
         return [own for own in self.by_id.values() if not own.has_started and not own.is_over]
 
     @property
+    def running(self) -> list[OwnJob]:
+        """Return the jobs that have their GPUs."""
+        return [own for own in self.by_id.values() if own.has_started and not own.is_over]
+
+    @property
     def has_jobs_to_release(self) -> bool:
         """Return whether any job is over."""
         return any(own.is_over for own in self.by_id.values())
@@ -135,7 +154,7 @@ class OwnJobs:
 
     def dispatch(self, *, accepted: bool = False, aside: str | None = None) -> Dispatch:
         """Return the dispatch that hands a job to this process."""
-        return Dispatch(self.process, accepted, aside, parent=self.submission.parent)
+        return Dispatch(self.process, accepted, aside, parent=self.submission.parent, watches=True)
 
     def follow_clock(self, boot_time: float | None = None) -> float:
         """Move the jobs' times if the clock has been stepped, and return the present time to compare them with.

@@ -57,7 +57,7 @@ def reconcile(state: State, liveness: Liveness, job_files: JobFiles, own_ids: Co
         if job.id in own_ids:
             continue
         dispatch = state.dispatches[job.id]
-        is_preemptible = job.preemptible_after is not None and dispatch.accepted
+        is_preemptible = (job.preemptible_after is not None or job.preempted_for) and dispatch.accepted
         if not liveness.is_alive(job.id):
             _remove_dead_job(state, job, job_files)
             continue

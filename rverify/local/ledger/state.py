@@ -28,6 +28,7 @@ from rverify.local.system import clock
 from rverify.placement.allocate.node.node_types import NodeType
 from rverify.placement.model.controls import PolicyData
 from rverify.placement.model.job import Job
+from rverify.placement.model.job_use import NodeUse, is_idle_too_long
 from rverify.placement.model.node_table import NodeTable
 from rverify.placement.model.policy import Policy, merged
 from rverify.placement.model.request import ANY
@@ -122,6 +123,8 @@ class State:
         self.to_wake: set[str] = set()
         self.released: set[str] = set()  # this process's jobs whose pipes it has found that nothing holds any more
         self.on_rollback: list[Callable[[], object]] = []  # called, last first, if the transaction fails
+        self.uses: dict[str, NodeUse] = {}  # what the drivers' readings show of each running job; see `job_uses`
+        self.next_reader: str | None = None  # set to this process, if it is to take the regular readings from now on
         self._is_scheduled = False
 
     def to_dict(self) -> dict[str, Any]:
@@ -346,7 +349,8 @@ class State:
             if preempted is None:
                 preempted = self.is_preempted(job_id)
             end = self.now if last_alive is None else max(min(last_alive, self.now), job.start or 0)
-            past = past_job(self.engine, job, end, preempted=preempted, measured=measured)
+            use = self.uses.pop(job_id, None)
+            past = past_job(self.engine, job, end, preempted=preempted, measured=measured, use=use)
             self.unrecorded = [*self.unrecorded[-_MAX_UNRECORDED:], Unrecorded(job.user, past)]
             self.log([decisions.Finished(job, ending)])
         else:
@@ -379,6 +383,7 @@ class State:
         """Offer GPUs to every job that fits. Set aside any job whose process is stopped, or is too slow to accept."""
         self._update_policy()
         self._book_other_jobs()
+        self._update_idle_jobs()
         while not self._is_scheduled:  # setting a job aside frees its GPUs for another round
             self._make_offers()
             self._is_scheduled = True
@@ -429,6 +434,18 @@ class State:
         self.engine = Engine(snapshot._replace(jobs=own + others))
         self._other_jobs_booked_under = self.node_type
         self._is_scheduled = False
+
+    def _update_idle_jobs(self) -> None:
+        """Tell the engine which jobs `enforce.idle` lets it preempt. Each needs a process that can act on that."""
+        enforce = self.engine.policy.enforce
+        idle = {}
+        for job_id, use in self.uses.items() if enforce.idle else ():
+            job = self.engine.running.get(job_id)
+            if job and is_idle_too_long(job, {0: use}, enforce) and self.dispatches[job_id].can_give_way:
+                idle[job_id] = use.idle_seconds or 0
+        if idle != self.engine.idle_jobs:
+            self.engine.apply(commands.SetIdle(idle), self.now)
+            self._is_scheduled = False
 
     def _make_offers(self) -> None:
         """Run the engine's scheduler. Its starts are offers, which are logged only once they are accepted."""

@@ -12,6 +12,7 @@ from rverify.local.store.event_log import LogPosition
 from rverify.local.store.stored_node import StoredNode
 from rverify.placement.model.controls import JobControl
 from rverify.placement.model.job import Job
+from rverify.placement.model.job_use import JobUse
 from rverify.placement.model.policy import Policy
 from rverify.placement.model.request import Reason
 from rverify.placement.report.explain import Explainer
@@ -70,6 +71,11 @@ class LedgerView:
         """Return, by running job, the pid of its `run` or of the process that has the lease, if that is alive."""
         return self._state.supervisors
 
+    @property
+    def uses(self) -> Mapping[str, JobUse]:
+        """Return what the drivers' readings show of each running job, by id."""
+        return {job_id: {0: use} for job_id, use in self._state.uses.items()}
+
     def job(self, job_id: str) -> Job | None:
         """Return a running or waiting job, or None if it is not there."""
         return self._state.job(job_id)
@@ -116,5 +122,6 @@ class LedgerView:
     def jobs_missing_from_history(self) -> list[PastJob]:
         """Return the jobs that still run, and those that have ended but are in no user's history yet."""
         state = self._state
-        running = [past_job(state.engine, job, None) for job in state.jobs if state.has_begun(job.id)]
+        begun = (job for job in state.jobs if state.has_begun(job.id))
+        running = [past_job(state.engine, job, None, use=state.uses.get(job.id)) for job in begun]
         return running + [item.job for item in state.unrecorded]

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from rverify.base.atomic import replace_file
 from rverify.base.files import read_regular
@@ -34,6 +35,11 @@ _FRESH_SECONDS = 1.0
 _SECONDS_BEFORE_RETRY = 30.0  # after a driver has failed, or where there is none
 
 
+class _PendingQuery(NamedTuple):
+    query: query.Query
+    began: float  # on the monotonic clock
+
+
 class Health:
     """The drivers' latest reports, as one process has them cached. `folder` is where health.json lies."""
 
@@ -42,6 +48,9 @@ class Health:
         self._errors = ErrorRecord(writes_files=True, shared_folder=folder)
         self._reports: Sequence[DriverReport] = ()
         self._fresh_until = 0.0
+        self._queried_at = 0.0  # when the query for `_reports` began, on the monotonic clock
+        self.query_seconds = 0.0  # how long it took
+        self._pending: _PendingQuery | None = None
         self._gpu_processes: dict[int, Process] = {}  # those in the reports that /proc shows, by pid
 
     def refresh(self, topology: Topology | None = None) -> Sequence[DriverReport]:
@@ -57,6 +66,28 @@ class Health:
         elif time.monotonic() >= self._fresh_until:
             self._query()
         return self._reports
+
+    def take_reports(self, reports: Sequence[DriverReport]) -> None:
+        """Go by the reports of a query that the caller has just made itself."""
+        self._take(reports, time.monotonic())
+
+    def start_query(self) -> None:
+        """Start to query the drivers in the background. Follow it with `finish_query` or `cancel_query`."""
+        self._pending = _PendingQuery(query.Query(), time.monotonic())
+
+    def finish_query(self) -> bool:
+        """Take the reports of the query in the background if it has finished, and return whether it has."""
+        if not (self._pending and self._pending.query.is_finished):
+            return False
+        pending, self._pending = self._pending, None
+        self._take(pending.query.reports(self._errors), pending.began)
+        return True
+
+    def cancel_query(self) -> None:
+        """End the query in the background, if there is one."""
+        if self._pending:
+            self._pending.query.cancel()
+            self._pending = None
 
     def expire(self) -> None:
         """Make the next `refresh` query the drivers, unless they failed. A job may have ended because its GPU did."""
@@ -78,6 +109,27 @@ class Health:
         self._errors.clear(errors)
         self._query()
         return True
+
+    @property
+    def is_querying(self) -> bool:
+        """Return whether a query runs in the background."""
+        return self._pending is not None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Return whether the drivers have answered within the last second."""
+        return self.has_drivers and not self.failures and time.monotonic() < self._fresh_until
+
+    @property
+    def age(self) -> float:
+        """Return how many seconds ago the reports were asked for."""
+        return time.monotonic() - self._queried_at
+
+    @property
+    def has_hidden_gpus(self) -> bool:
+        """Return whether the drivers withhold a GPU from this process, as under a device cgroup."""
+        devices = (device for report in self._reports for device in (*report.listed, *report.unlisted))
+        return any(device.state == HIDDEN for device in devices)
 
     @property
     def failures(self) -> list[str]:
@@ -160,7 +212,14 @@ class Health:
         replace_file(self._file.name, data, 0o644, dir_fd=locked_folder, durable=False, sole_writer=True)
 
     def _query(self) -> None:
-        self._reports = query.query_drivers(self._errors)
+        self.cancel_query()
+        began = time.monotonic()
+        self._take(query.query_drivers(self._errors), began)
+
+    def _take(self, reports: Sequence[DriverReport], queried_at: float) -> None:
+        self._reports = reports
+        self._queried_at = queried_at
+        self.query_seconds = self.age
         pids = (pid for gpu_use in self._gpu_uses() for pid, _ in gpu_use.processes)
         self._gpu_processes = {process.pid: process for process in map(Process.of, pids) if process}
         has_succeeded = self._reports and not self.failures

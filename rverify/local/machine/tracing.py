@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from rverify.local.system.marks import marks_on
-from rverify.placement.model.conditions import condition_of
+from rverify.placement.model.conditions import condition_of, is_busy
 from rverify.placement.model.node import GpuCondition, Measured
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers import processes
@@ -29,49 +29,73 @@ class Tracer(NamedTuple):
 
     def condition(self, gpu: Gpu, reading: GpuUsage, booked: Mapping[str, int]) -> GpuCondition:
         """Return a GPU's condition from a driver's reading. `booked` has the bytes that each job has booked on it."""
-        on_gpu = [self._trace_by_ancestors(process, booked) for process in gpu_processes(reading, self._marked_jobs)]
-        of_jobs = [process for process in on_gpu if not booked.keys().isdisjoint(process.jobs)]
+        marked = gpu_processes(reading, lambda pid: self._marked_jobs(pid, booked))
+        on_gpu = [self._trace_by_ancestors(process, booked) for process in marked]
+        of_jobs = [process for process in on_gpu if self._counts_as_a_jobs(process, booked)]
         if gpu.id in self.enclosed_gpus:
             # The enclosing job was admitted beside all else that is on the card, and its own processes belong there.
             counted = of_jobs
             memory = _memory_of(of_jobs)
         else:
-            counted = [process for process in on_gpu if process in of_jobs or self._is_outsider(process.pid)]
+            pids_of_jobs = {process.pid for process in of_jobs}
+            counted = [process for process in on_gpu if process.pid in pids_of_jobs or self._is_outsider(process.pid)]
             excused_memory = _memory_of(on_gpu) - _memory_of(counted)
             memory = max((reading.memory or 0) - excused_memory, 0)
-        condition = condition_of(gpu.finding, Measured(memory), counted, booked)
+        running = {*self.jobs_by_mark.values(), *self.supervisors}
+        condition = condition_of(gpu.finding, Measured(memory), counted, booked, running)
         # Admission goes by the memory that counts, but `status` shows the whole reading.
         measured = Measured(reading.memory, reading.utilization)
-        condition = condition._replace(exclusive_process=gpu.exclusive_process, compute_pids=reading.compute_pids)
-        return condition._replace(measured=None if measured == Measured() else measured)
+        return condition._replace(
+            measured=None if measured == Measured() else measured,
+            exclusive_process=gpu.exclusive_process,
+            compute_pids=reading.compute_pids,
+            is_busy=is_busy(reading.utilization, reading.video_utilization),
+        )
 
-    def _marked_jobs(self, pid: int) -> Iterator[str]:
-        """Yield the jobs whose marks are on a process or on its ancestors."""
+    def _marked_jobs(self, pid: int, holders: Container[str]) -> Iterator[str]:
+        """Yield the jobs whose marks are on a process or on its ancestors, up to the first that holds the GPU."""
         if not self.jobs_by_mark:
             return
         for ancestor in processes.ancestry(pid):
-            yield from (self.jobs_by_mark[mark] for mark in marks_on(ancestor) if mark in self.jobs_by_mark)
+            for job in filter(None, map(self.jobs_by_mark.get, marks_on(ancestor))):
+                yield job
+                if job in holders:
+                    return
 
     def _trace_by_ancestors(self, process: GpuProcess, booked: Mapping[str, int]) -> GpuProcess:
         """Find the job of an unmarked process, such as a lease's, by looking for a supervisor among its ancestors."""
         if any(job in booked for job in process.jobs):
             return process
-        for ancestor in processes.ancestry(process.pid):
+        ancestors = list(processes.ancestry(process.pid))
+        for ancestor in ancestors:
             jobs = tuple(job for job in booked if self.supervisors.get(job) == ancestor)
             if len(jobs) == 1:
                 return process._replace(jobs=jobs)
             if jobs:  # it could be of any of them, so treat it as a process that cannot be seen
-                return process._replace(name=None)
-        return process
+                return process._replace(name=None, jobs=())
+        if process.jobs:
+            return process
+        # No holder of this GPU is above it, but a job that holds others may be.
+        job_by_supervisor = {pid: job for job, pid in self.supervisors.items()}
+        return process._replace(jobs=tuple(filter(None, map(job_by_supervisor.get, ancestors))))
+
+    def _counts_as_a_jobs(self, process: GpuProcess, holders: Container[str]) -> bool:
+        """Return whether a process belongs to a job that holds the GPU, or to one that has strayed onto it."""
+        if any(job in holders for job in process.jobs):
+            return True
+        return bool(process.jobs) and not self._is_of_this_program(process.pid)
 
     def _is_outsider(self, pid: int) -> bool:
         """Return whether a process of no job counts as foreign use. Two cases are exempt, or the caller would hang."""
-        ancestors = list(processes.ancestry(pid))
+        ancestors = processes.ancestry(pid)
         # Slurm or Flux has put the caller's allocation beside that process.
         if self.in_allocation and any(processes.name(ancestor) in MANAGER_PROCESSES for ancestor in ancestors):
             return False
-        # A program and its workers keep their CUDA contexts from one lease to the next.
-        return not (self.program in ancestors and _runs_this_interpreter(pid))
+        return not self._is_of_this_program(pid)
+
+    def _is_of_this_program(self, pid: int) -> bool:
+        """Return whether it is the caller's program or a worker, which keep their contexts from lease to lease."""
+        return self.program is not None and self.program in processes.ancestry(pid) and _runs_this_interpreter(pid)
 
 
 def _runs_this_interpreter(pid: int) -> bool:

@@ -66,4 +66,5 @@ class Dependencies:
 
 def describe_ending(state: str) -> str:
     """Return the words that follow "job 3" for a job that did not succeed."""
-    return {"failed": "failed", "timed-out": "timed out"}.get(state, f"was {state}")
+    words = {"failed": "failed", "timed-out": "timed out", "over-memory": "outgrew its GPU memory booking"}
+    return words.get(state, f"was {state}")

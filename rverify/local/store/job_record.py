@@ -57,6 +57,7 @@ class JobRecord(NamedTuple):
     grace: float | None = None  # seconds between SIGTERM and SIGKILL; None for the default
     start: float | None = None  # None while it waits
     gpus: tuple[int, ...] = ()
+    note: str | None = None  # why the policy's `enforce` has ended it
 
 
 def working_directory() -> str | None:
@@ -95,6 +96,8 @@ def encode_last_line(record: JobRecord) -> bytes:
         keys = {"start": record.start, "gpus": str(IdSet(record.gpus))}
     if record.outcome:
         keys.update(record.outcome._asdict())
+    if record.outcome and record.note:
+        keys["note"] = record.note
     text = json.dumps(keys) if keys else ""
     if len(text) > _LAST_LINE_BYTES:  # it takes hundreds of GPUs, no two of them neighbours
         text = json.dumps({**keys, "gpus": ""})
@@ -128,6 +131,7 @@ def decode_record(data: bytes, job_id: str, uid: int) -> JobRecord:
         grace=None if head.get("grace") is None else _in_range(head["grace"]),
         start=start,
         gpus=_parse_gpus(last.get("gpus", "")),
+        note=checked(last["note"], str) if "note" in last else None,
     )
 
 

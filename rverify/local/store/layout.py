@@ -3,7 +3,7 @@
 A private directory holds everything itself. A group's directory belongs to its admin, as do rules.json and node.json.
 Members write only in three folders below it:
 
-    queue/       ledger.json, health.json and the events. Any member can replace any file
+    queue/       ledger.json, health.json, use.json and the events. Any member can replace any file
     leases/      the jobs' pipes. Sticky, so each stays its user's
     users/UID/   one user's *home*: the records, logs and history of that user's jobs
 """

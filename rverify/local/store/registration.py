@@ -146,12 +146,16 @@ class JobRegistration:
 
     def write_start(self, start: float | None, gpus: tuple[int, ...] = ()) -> None:
         """Store when the job started, and on which GPUs. None says that it waits again. Errors are ignored."""
-        self.record = self.record._replace(start=start, gpus=gpus)
+        self.record = self.record._replace(start=start, gpus=gpus, note=None)
         self._started_at = time.monotonic()
         self._next_heartbeat = 0.0
         self._lock_folders()
         with contextlib.suppress(OSError, InputError):
             self._directory.job_files.update(self.record)
+
+    def add_note(self, note: str) -> None:
+        """Have the job's outcome stored with the cause for which it is being ended."""
+        self.record = self.record._replace(note=note)
 
     def write_outcome(self, outcome: Outcome) -> None:
         """Store how the job ended, and write back its log if that was deleted. Errors in writing are ignored."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from rverify.placement.model.identity import Card
 from rverify.rspec.idset import IdSet
 from rverify.rspec.scheduling import GpuShare, MissingGpu
+from rverify.topology.drivers.usage import IDLE_MEMORY
 from rverify.topology.model import Gpu, Topology
 
 
@@ -66,6 +68,13 @@ class Overuse(NamedTuple):
     used: int
 
 
+class StrayUse(NamedTuple):
+    """A job that uses a GPU without holding it, and the bytes that it has there. They are 0 if no size is known."""
+
+    job: str
+    used: int
+
+
 class GpuCondition(NamedTuple):
     """A GPU's health and use, as last reported. It is never stored, so a GPU that recovers returns by itself."""
 
@@ -77,6 +86,10 @@ class GpuCondition(NamedTuple):
     memory_by_job: Mapping[str, int] = {}  # measured bytes, for each job that holds more than it booked or booked none
     exclusive_process: bool = False  # as in `Gpu`
     compute_pids: tuple[int, ...] = ()  # in that mode, the process that has the GPU's one context
+    stray_use: tuple[StrayUse, ...] = ()
+    stray_pids: tuple[int, ...] = ()
+    traced_memory: Mapping[str, int] = {}  # the exact bytes of each holder's own processes, where they can be seen
+    is_busy: bool | None = None  # it runs kernels, or encodes or decodes video; None if the driver does not tell
 
     @classmethod
     def as_recorded(cls, gpu: Gpu) -> GpuCondition:
@@ -85,13 +98,24 @@ class GpuCondition(NamedTuple):
 
     @property
     def is_locked_by_outsider(self) -> bool:
-        """Return whether a process of no job has the GPU in exclusive-process mode, so that no other can use it."""
-        return self.exclusive_process and any(pid in self.foreign_pids for pid in self.compute_pids)
+        """Return whether an outsider has the GPU in exclusive-process mode, so that no other process can use it."""
+        outsiders = (*self.foreign_pids, *self.stray_pids)
+        return self.exclusive_process and any(pid in outsiders for pid in self.compute_pids)
 
     @property
-    def has_foreign_use(self) -> bool:
-        """Return whether a process that belongs to no job uses the GPU."""
-        return bool(self.foreign_memory or self.foreign_pids)
+    def has_outsiders(self) -> bool:
+        """Return whether an *outsider* uses the GPU: a process of no job, or of a job that does not hold it."""
+        return bool(self.foreign_memory or self.foreign_pids or self.stray_use)
+
+    @property
+    def outsiders_memory(self) -> int:
+        """Return the bytes that outsiders hold, which no job can book."""
+        return self.foreign_memory + rounded_up(sum(stray.used for stray in self.stray_use))
+
+
+def rounded_up(amount: int) -> int:
+    """Round bytes up to a coarse step, since each change makes the scheduler plan again."""
+    return math.ceil(amount / IDLE_MEMORY) * IDLE_MEMORY
 
 
 def nodes_of(topology: Topology | Mapping[str, Topology], count: int | None = None) -> list[Node]:

@@ -34,6 +34,8 @@ class HeldGpu(NamedTuple):
     model: Optional[str] = None
     local: Optional[bool] = None  # whether the job had a core local to it
     measured: Optional[MeanUse] = None
+    booked_memory: Optional[int] = None  # bytes; None if the job named no size
+    peak_memory: Optional[int] = None  # the most bytes that a reading has traced to the job's own processes
 
 
 class PastJob(NamedTuple):

@@ -36,4 +36,5 @@ def _reason(engine: EngineView, rank: int, gpu_id: int) -> str:
         return condition.problem
     if condition.is_locked_by_outsider:
         return "gpu-foreign-use: it is in exclusive-process mode, and in use by a process of no job"
-    return f"gpu-foreign-use: processes of no job hold {format_size(condition.foreign_memory)}"
+    outsiders = "processes that have not booked it" if condition.stray_use else "processes of no job"
+    return f"gpu-foreign-use: {outsiders} hold {format_size(condition.outsiders_memory)}"

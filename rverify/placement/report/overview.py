@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Optional
 
-from rverify.placement.report.records import STATES_WITH_RESOURCES, Amounts, GpuStatus, NodeStatus, Status
+from rverify.placement.report.records import STATES_WITH_RESOURCES, Amounts, GpuStatus, JobStatus, NodeStatus, Status
+from rverify.placement.report.use_findings import IDLE
 from rverify.rspec.hostlist import Hostlist
 
 MAX_ROWS = 20  # of each table, unless the user asks for all
@@ -58,6 +59,7 @@ class StatusMetrics(NamedTuple):
     waiting_by_reason: Mapping[str, int]  # by reason code
     far_jobs: int  # running jobs that have a GPU with none of their cores local to it
     longest_wait: float  # in seconds, among the jobs that still wait
+    idle_jobs: Mapping[str, float] = {}  # the idle seconds of each job that has the warning gpu-idle, by id
 
 
 def overview_of(status: Status, max_rows: Optional[int] = MAX_ROWS) -> Overview:
@@ -71,6 +73,8 @@ def overview_of(status: Status, max_rows: Optional[int] = MAX_ROWS) -> Overview:
     groups = _group_nodes(status.nodes, status.gpus)
     shown_groups = groups[:max_rows]
     running = [job for job in status.jobs if job.state in STATES_WITH_RESOURCES]
+    if max_rows is not None and len(running) > max_rows:
+        running.sort(key=lambda job: not job.findings)  # so that those with a warning are not the ones left out
     shown_running = running[:max_rows]
     waiting = [job for job in status.jobs if job.state not in STATES_WITH_RESOURCES]
     return Overview(
@@ -94,14 +98,19 @@ def metrics_of(status: Status) -> StatusMetrics:
         waiting_by_reason=Counter(job.reason.code for job in status.jobs if job.reason),
         far_jobs=sum(job.local is False for job in status.jobs),
         longest_wait=max((status.time - job.submitted for job in status.jobs if job.reason), default=0),
+        idle_jobs={job.id: job.idle_seconds or 0 for job in status.jobs if _has_idle_warning(job)},
     )
+
+
+def _has_idle_warning(job: JobStatus) -> bool:
+    return any(finding.code == IDLE for finding in job.findings)
 
 
 def _gpus_needing_attention(status: Status) -> list[GpuStatus]:
     """Return the GPUs that are out of service or hold unbooked memory, apart from those on nodes that are not up."""
     up_ranks = {node.rank for node in status.nodes if node.state == "up"}
     on_up_nodes = (gpu for gpu in status.gpus if gpu.rank in up_ranks)
-    return [gpu for gpu in on_up_nodes if gpu.state != "up" or gpu.foreign_memory or gpu.overuse]
+    return [gpu for gpu in on_up_nodes if gpu.state != "up" or gpu.foreign_memory or gpu.overuse or gpu.stray_use]
 
 
 def _group_nodes(nodes: Sequence[NodeStatus], gpus: Sequence[GpuStatus]) -> list[NodeGroup]:

@@ -9,10 +9,11 @@ from typing import NamedTuple, Optional
 
 from rverify.placement.allocate.reasons import NodeClass
 from rverify.placement.model.controls import PolicyData
-from rverify.placement.model.node import Measured, Overuse
+from rverify.placement.model.node import Measured, Overuse, StrayUse
 from rverify.placement.model.request import Reason, Request
 from rverify.placement.report.awaited import AwaitedJob
 from rverify.placement.report.job_rows import JobRow, LineCounts
+from rverify.placement.report.use_findings import UseFinding
 
 STATES_WITH_RESOURCES = ("running", "housekeeping")  # of `JobStatus.state`; a job in any other state waits
 
@@ -75,6 +76,7 @@ class GpuStatus(NamedTuple):
     foreign_memory: int = 0  # held by processes that belong to no job
     foreign_pids: Sequence[int] = ()
     overuse: Sequence[Overuse] = ()  # the jobs that use more memory than they booked
+    stray_use: Sequence[StrayUse] = ()  # the jobs that use it without holding it
 
 
 class RequestStatus(NamedTuple):
@@ -138,6 +140,9 @@ class JobStatus(NamedTuple):
     pid: Optional[int] = None  # likewise
     preempted_for: Optional[str] = None  # the job for which it has been told to end; empty if that is private
     preempted: Sequence[str] = ()  # the jobs that were told to end for it
+    idle_seconds: Optional[float] = None  # for how long all its GPUs have been idle; None if that is not known
+    peak_gpu_memory: Optional[int] = None  # the most that its processes have held on one of its GPUs
+    findings: Sequence[UseFinding] = ()
 
 
 class FinishedJob(NamedTuple):
@@ -157,7 +162,7 @@ class FinishedJob(NamedTuple):
     directory: Optional[str] = None
     lines: Optional[LineCounts] = None  # of a list
     hosts: Optional[str] = None  # a hostlist, under Flux
-    note: Optional[str] = None  # under Flux: what ended it, or what a list waits for
+    note: Optional[str] = None  # what ended it, or what a list waits for
 
     @classmethod
     def of(cls, row: JobRow) -> "FinishedJob":

@@ -11,13 +11,15 @@ from rverify.base.text import quoted
 from rverify.placement.allocate.bitsets import bit_count
 from rverify.placement.model.controls import JobControl
 from rverify.placement.model.job import Job
-from rverify.placement.model.node import GpuCondition
+from rverify.placement.model.job_use import JobUse, idle_seconds
+from rverify.placement.model.node import GpuCondition, rounded_up
 from rverify.placement.model.policy import parse_hosts
 from rverify.placement.model.request import Grant, Reason
 from rverify.placement.report import records
 from rverify.placement.report.explain import Explainer
 from rverify.placement.report.forecast import forecast
 from rverify.placement.report.locality import is_local
+from rverify.placement.report.use_findings import use_findings
 from rverify.placement.schedule.snapshot import Snapshot
 from rverify.placement.schedule.view import EngineView
 
@@ -42,6 +44,7 @@ class DriverNotes(NamedTuple):
     warnings: Sequence[str] = ()
     housekeeping: Mapping[str, float] = {}  # the ended jobs whose nodes Flux still cleans up, with their end times
     lists: Sequence[records.FinishedJob] = ()
+    uses: Mapping[str, JobUse] = {}  # what the GPU drivers' readings show of each running job, by id
 
 
 class _Holder(NamedTuple):
@@ -196,6 +199,8 @@ class Reporter:
                 continue
             is_held_whole = bool(state.whole_gpus >> index & 1)
             job_ids = self._visible_job_ids(holders)
+            stray_use = [stray for stray in condition.stray_use if self._may_name(stray.job)]
+            private_strays_memory = sum(stray.used for stray in condition.stray_use if stray not in stray_use)
             yield records.GpuStatus(
                 rank=rank,
                 host=node.host,
@@ -214,9 +219,10 @@ class Reporter:
                 partition=card.partition,
                 uuid=card.uuid,
                 measured=condition.measured,
-                foreign_memory=condition.foreign_memory,
+                foreign_memory=condition.foreign_memory + rounded_up(private_strays_memory),
                 foreign_pids=condition.foreign_pids if self._viewer is None else (),
                 overuse=[overuse for overuse in condition.overuse if overuse.job in job_ids],
+                stray_use=stray_use,
             )
 
     # Jobs
@@ -255,6 +261,8 @@ class Reporter:
         preempted_for = job.preempted_for
         if preempted_for and not self._may_name(preempted_for):
             preempted_for = ""
+        use = self._notes.uses.get(job.id, {}) if state == "running" else {}
+        idle = idle_seconds(job, use)
         return records.JobStatus(
             id=job.id,
             name=job.name,
@@ -280,6 +288,9 @@ class Reporter:
             pid=note.pid,
             preempted_for=preempted_for,
             preempted=[job_id for job_id in job.victims if self._may_name(job_id)],
+            idle_seconds=None if idle is None else round(idle, 3),
+            peak_gpu_memory=max((peak for node_use in use.values() for peak in node_use.peaks.values()), default=None),
+            findings=list(use_findings(job, use, self.engine.policy.enforce)),
         )
 
     def _job_is_local(self, job: Job) -> bool | None:

@@ -50,6 +50,8 @@ class UsageRow(NamedTuple):
     gpu: Optional[GpuName] = None  # only in rows by GPU
     idle_gpu_seconds: Optional[float] = None  # the part of `measured_gpu_seconds` that was not used
     job: Optional[JobOwner] = None  # only in rows by job
+    peak_gpu_memory: Optional[int] = None  # the most bytes that one job's processes held on one GPU
+    booked_gpu_memory: Optional[int] = None  # what that job had booked there; without a peak, the largest booking
 
 
 class Usage(NamedTuple):
@@ -178,6 +180,8 @@ def _usage_row(key: Optional[str], holdings: Sequence[Holding]) -> UsageRow:
     utilizations = [(use.seconds, use.utilization) for use in measured if use.utilization is not None]
     memories = [(use.seconds, use.memory) for use in measured if use.memory is not None]
     idle_seconds = fsum(seconds * (1 - utilization / 100) for seconds, utilization in utilizations)
+    gpus = (gpu for holding in holdings for gpu in holding.gpus)
+    fullest = max(gpus, key=lambda gpu: (gpu.peak_memory or 0, gpu.booked_memory or 0), default=HeldGpu(0))
     return UsageRow(
         key=key,
         jobs=len(holdings),
@@ -191,6 +195,8 @@ def _usage_row(key: Optional[str], holdings: Sequence[Holding]) -> UsageRow:
         mean_utilization=_weighted_mean(utilizations),
         mean_memory=_weighted_mean(memories),
         idle_gpu_seconds=round(idle_seconds, 3) if utilizations else None,
+        peak_gpu_memory=fullest.peak_memory,
+        booked_gpu_memory=fullest.booked_memory,
     )
 
 

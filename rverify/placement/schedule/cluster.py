@@ -137,13 +137,14 @@ class Cluster:
         overused = 0
         exclusive = 0
         locked = 0
+        strayed_on = 0
         foreign_memory = []
         node_type = self.pool.state(rank).node_type
         for index, gpu in enumerate(node_type.gpus):
             condition = conditions.get(gpu.gpu.id, GpuCondition())
             if condition.problem or gpu.gpu.id in drained_by_operator:
                 drained |= 1 << index
-            if condition.has_foreign_use:
+            if condition.has_outsiders:
                 in_foreign_use |= 1 << index
             if _exceeds_foreign_memory_limit(node_type, index, conditions):
                 over_foreign_limit |= 1 << index
@@ -153,11 +154,13 @@ class Cluster:
                 exclusive |= 1 << index
             if condition.is_locked_by_outsider:
                 locked |= 1 << index
+            if condition.stray_use:
+                strayed_on |= 1 << index
             foreign_memory.append(_foreign_memory_in_our_share(gpu, condition))
         if not any(foreign_memory):
             foreign_memory = []  # so that the state equals that of a node without readings
         return GpuRestrictions(
-            drained, in_foreign_use, tuple(foreign_memory), over_foreign_limit, overused, exclusive, locked
+            drained, in_foreign_use, tuple(foreign_memory), over_foreign_limit, overused, exclusive, locked, strayed_on
         )
 
 
@@ -168,7 +171,7 @@ def _most_common_ids(id_sets: Iterable[IdSet]) -> IdSet:
 
 
 def _exceeds_foreign_memory_limit(node_type: NodeType, index: int, conditions: Mapping[int, GpuCondition]) -> bool:
-    """Return whether processes of no job hold more of a GPU's memory than the policy's `max_foreign_memory`.
+    """Return whether outsiders hold more of a GPU's memory than the policy's `max_foreign_memory`.
 
     That never applies to a GPU that an enclosing manager shares out, since other users are expected on it.
     """
@@ -178,7 +181,7 @@ def _exceeds_foreign_memory_limit(node_type: NodeType, index: int, conditions: M
     shared = node_type.shared_memory
     with_same_memory = shared.gpus_in_instance_of(index) if shared else (index,)
     ids = [node_type.gpus[other].gpu.id for other in with_same_memory]
-    return sum(conditions[gpu_id].foreign_memory for gpu_id in ids if gpu_id in conditions) > gpu.max_foreign_memory
+    return sum(conditions[gpu_id].outsiders_memory for gpu_id in ids if gpu_id in conditions) > gpu.max_foreign_memory
 
 
 def _foreign_memory_in_our_share(gpu: GpuUnderPolicy, condition: GpuCondition) -> int:
@@ -187,6 +190,6 @@ def _foreign_memory_in_our_share(gpu: GpuUnderPolicy, condition: GpuCondition) -
     If an enclosing manager gave us only a part of the card, other processes are taken to fill the rest of it first.
     """
     if not (gpu.has_neighbours and gpu.memory and gpu.gpu.memory):
-        return condition.foreign_memory
+        return condition.outsiders_memory
     rest_of_the_card = max(gpu.gpu.memory - gpu.memory, 0)
-    return max(condition.foreign_memory - rest_of_the_card, 0)
+    return max(condition.outsiders_memory - rest_of_the_card, 0)

@@ -104,6 +104,15 @@ class SetConditions(NamedTuple):
     conditions: Mapping[int, GpuCondition]
 
 
+class SetIdle(NamedTuple):
+    """Replace the running jobs that any job which waits for GPUs may preempt, whatever their priorities.
+
+    The driver names those whose GPUs have been idle for the policy's `enforce.idle`, each with its idle seconds.
+    """
+
+    jobs: Mapping[str, float]
+
+
 class SetPolicy(NamedTuple):
     """Replace the configured policy. Live settings still override the new one."""
 
@@ -194,6 +203,7 @@ Command = Union[
     SetNodes,
     SetDown,
     SetConditions,
+    SetIdle,
     SetPolicy,
     SetControls,
     OperatorCommand,

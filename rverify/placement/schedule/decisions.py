@@ -37,6 +37,7 @@ class Preempted(NamedTuple):
 
     job: Job
     by: Job
+    idle_seconds: float | None = None  # if it is preempted for being idle, and not for its priority
 
 
 class Ending(NamedTuple):

@@ -9,7 +9,7 @@ A job that has not started is in `Dispatcher.waiting`, and in one of three situa
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 
 from rverify.placement.allocate.bitsets import NodeMask
@@ -21,6 +21,7 @@ from rverify.placement.schedule.allocations import Allocations, state_without
 from rverify.placement.schedule.cluster import Cluster
 from rverify.placement.schedule.decisions import Preempted, Started
 from rverify.placement.schedule.demand import Demand
+from rverify.placement.schedule.ends import nodes_held
 from rverify.placement.schedule.passes import SchedulingPass
 from rverify.placement.schedule.preempt.preemptible_jobs import PreemptibleJobs
 from rverify.placement.schedule.queue.affinity import Affinity
@@ -62,6 +63,7 @@ class Dispatcher:
                 self._book(job)
                 if snapshot.learned is None:
                     self._pool.learn(job.request, job.grants)
+        self.set_idle(snapshot.idle)
 
     def reset_search(self) -> None:
         """Discard all reservations and cached failures. Call this when nodes or GPUs leave service or return to it."""
@@ -148,6 +150,21 @@ class Dispatcher:
         if new:
             self.preemptible.add(self.allocations.as_counted(new))
             self._charge_user(new, 1)
+        else:
+            self.preemptible.idle.pop(old.id, None)
+
+    def set_idle(self, idle: Mapping[str, float]) -> None:
+        """Replace the jobs that may be preempted for being idle. An id that is not that of a running job is ignored."""
+        running = self.allocations.running
+        idle = {job_id: seconds for job_id, seconds in idle.items() if job_id in running}
+        changed_ids = sorted(idle.keys() ^ self.preemptible.idle.keys())
+        changed = [self.allocations.as_counted(running[job_id]) for job_id in changed_ids]
+        for job in changed:
+            self.preemptible.discard(job)
+        self.preemptible.idle = idle
+        for job in changed:
+            self.preemptible.add(job)
+            self.preemptible.note_changed(nodes_held(job))
 
     def recount_memory(self, job_ids: Iterable[str]) -> None:
         """Rebook these jobs with the GPU memory that was last measured for them."""
@@ -239,7 +256,7 @@ class Dispatcher:
         self.allocations.add_claim(claim, victims)
         self._charge_user(claim, 1)
         self.enqueue(job)  # which takes it out of the queue, since it has a claim
-        return [Preempted(victim, job) for victim in victims]
+        return [Preempted(victim, job, self.preemptible.idle_seconds_for(victim, job)) for victim in victims]
 
     def _resolve_claim(self, claim: Job, this_pass: SchedulingPass) -> None:
         """Start a job whose victims have all ended. If it can no longer have the place it claimed, queue it again."""

@@ -133,6 +133,11 @@ class Engine(EngineView):
         self._dispatcher.replace_running(job, job._replace(end=command.end))
         return []
 
+    @_handles(commands.SetIdle)
+    def _set_idle(self, command: commands.SetIdle, now: float) -> _Decisions:
+        self._dispatcher.set_idle(command.jobs)
+        return []
+
     @_handles(commands.SetPriority)
     def _set_priority(self, command: commands.SetPriority, now: float) -> _Decisions:
         job = self.waiting_job(command.job)

@@ -33,3 +33,4 @@ class Snapshot(NamedTuple):
     latest_submission: float = -inf  # when the newest job was submitted; a job `max_wait` older than that is overdue
     learned: LearnedMix | None = None  # the mix of jobs that mode dense has seen; None to start from the running jobs
     claims: Sequence[Job] = ()  # waiting jobs as they will run, once the jobs that were preempted for them have ended
+    idle: Mapping[str, float] = {}  # see `commands.SetIdle`

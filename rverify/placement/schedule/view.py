@@ -83,6 +83,7 @@ class EngineView:
             latest_submission=self._dispatcher.queue.order.latest_submission,
             learned=cluster.pool.learned(),
             claims=tuple(self.claims.values()),
+            idle=dict(self.idle_jobs),
         )
 
     # The cluster and its policy
@@ -148,6 +149,11 @@ class EngineView:
     def claims(self) -> Mapping[str, Job]:
         """The jobs that have preempted others, by id, each as it will run once its victims have ended."""
         return MappingProxyType(self._dispatcher.allocations.claims)
+
+    @property
+    def idle_jobs(self) -> Mapping[str, float]:
+        """The running jobs that may be preempted for being idle, by id, each with its idle seconds."""
+        return MappingProxyType(self._dispatcher.preemptible.idle)
 
     @property
     def last_host_of_key(self) -> Mapping[str, str]:

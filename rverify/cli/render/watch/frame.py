@@ -147,6 +147,7 @@ def _alerts(overview: Overview, error: str | None, max_lines: int) -> list[Text]
     """Return a line for each error and warning. The last line says how many more there are."""
     status = overview.status
     findings = [*phrases.status_findings(status), *(each for gpu in status.gpus for each in phrases.gpu_findings(gpu))]
+    findings += phrases.idle_findings(status)
     if error:
         findings.insert(0, phrases.Notice("error", None, f"this view is out of date: {error}"))
     findings.sort(key=lambda finding: finding.severity != "error")

@@ -137,7 +137,8 @@ def _measured_memory(gpu: GpuStatus) -> Text:
     """Return the memory in use, in yellow if some of it was not booked."""
     if gpu.measured is None or gpu.measured.memory is None:
         return _NOT_MEASURED
-    return Text(format_size(gpu.measured.memory), "yellow" if gpu.foreign_memory or gpu.overuse else "")
+    is_unbooked = gpu.foreign_memory or gpu.overuse or gpu.stray_use
+    return Text(format_size(gpu.measured.memory), "yellow" if is_unbooked else "")
 
 
 def _state_and_jobs(gpu: GpuStatus) -> Text:

@@ -433,7 +433,9 @@ def _memory_obstacle(state: NodeState, indexes: Collection[int]) -> Obstacle:
             text += shared.describe(index)
         foreign = state.restrictions.foreign_memory
         if foreign and foreign[index]:
-            text += f" (processes of no job hold {format_size(foreign[index])})"
+            is_stray = state.restrictions.in_stray_use >> index & 1
+            outsiders = "processes that have not booked it" if is_stray else "processes of no job"
+            text += f" ({outsiders} hold {format_size(foreign[index])})"
         if state.restrictions.overused >> index & 1:
             text += " (a job holds more than it booked)"
         return text

@@ -27,12 +27,13 @@ class GpuRestrictions(NamedTuple):
     """The restrictions on a node's GPUs that do not come from what jobs have booked."""
 
     drained: GpuMask = 0  # by an operator, or as unhealthy
-    in_foreign_use: GpuMask = 0  # used by a process that belongs to no job
+    in_foreign_use: GpuMask = 0  # used by an outsider: a process of no job that holds the GPU
     foreign_memory: tuple[int, ...] = ()  # the bytes that such processes hold, by GPU index; empty if all are 0
     taken_by_outsiders: GpuMask = 0  # such processes hold more than the policy's `max_foreign_memory`
     overused: GpuMask = 0  # a job holds more than the GPU memory that it stated
     exclusive_process: GpuMask = 0  # only one process can use it, so it takes one task of one job
-    locked_by_outsiders: GpuMask = 0  # a process of no job is that one process
+    locked_by_outsiders: GpuMask = 0  # an outsider is that one process
+    in_stray_use: GpuMask = 0  # one of its outsiders is a job that holds other GPUs, or none
 
 
 class NodeState:

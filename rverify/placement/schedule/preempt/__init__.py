@@ -23,6 +23,8 @@ Example: three jobs with priority 1 and `preemptible_after: 0` fill a node with 
 For a job on several nodes, steps 1 and 2 run on each candidate node, and the cheapest nodes are taken. Reservations
 ahead of the job restrict preemption just as they restrict backfill.
 
+The driver can also name jobs as *idle* (`SetIdle`). Any job that wants GPUs may preempt those, and they lose no work.
+
     preemption.py         chooses the victims for one job. Start reading here
     preemptible_jobs.py   which running jobs are eligible, and what the nodes would be without them
 

@@ -56,7 +56,9 @@ class _SortedJobs:
 
 
 class PreemptibleJobs:
-    """The running jobs that have a `preemptible_after`. Such a job is *eligible* once it has run that long.
+    """The running jobs that have a `preemptible_after`, or are idle.
+
+    Such a job is *eligible* once it has run that long. An idle one is eligible at once, and ranks below every priority.
 
     A node's *cleared* state is the one it would have without its eligible jobs and those that are already ending.
     Preemption can free no more than that.
@@ -64,6 +66,7 @@ class PreemptibleJobs:
 
     def __init__(self, pool: Pool, allocations: Allocations) -> None:
         self.eligible = JobsByNode()
+        self.idle: dict[str, float] = {}  # idle seconds by job id. `discard` a job before it enters or leaves this
         self._pool = pool
         self._allocations = allocations
         self._eligible_by_start = _SortedJobs()
@@ -90,24 +93,35 @@ class PreemptibleJobs:
         return None if priority is None else int(priority)
 
     def priority(self, job: Job) -> int:
-        """Return the priority that counts for preemption: the job's own plus that of its type."""
-        return job.priority_under(self._pool.policy)
+        """Return the priority that counts for preemption: the job's own plus that of its type, unless it is idle."""
+        return _BELOW_ANY_PRIORITY if job.id in self.idle else job.priority_under(self._pool.policy)
+
+    def idle_seconds_for(self, job: Job, waiting_job: Job) -> float | None:
+        """Return a job's idle seconds if they let this waiting job preempt it. That takes a job that wants GPUs."""
+        need = waiting_job.request.need
+        return self.idle.get(job.id) if need.gpus or need.exclusive else None
+
+    def yields_by_priority(self, job: Job, waiting_job: Job, now: float) -> bool:
+        """Return whether a job has run for its `preemptible_after` and is outranked, leaving aside if it is idle."""
+        if job.preemptible_after is None or now < preemptible_from(job):
+            return False
+        return job.priority_under(self._pool.policy) < waiting_job.priority_under(self._pool.policy)
 
     def add(self, job: Job) -> None:
         """Track a running job, if it allows preemption. It is not eligible before the next `advance_to`."""
-        if job.preemptible_after is None or job.preempted_for is not None:
+        if not self._is_tracked(job):
             return
-        self._not_yet_eligible.add(preemptible_from(job), job)
+        self._not_yet_eligible.add(self._eligible_from(job), job)
         protection_ends = protected_until(job, self._pool.policy)
         if isfinite(protection_ends):
             self._protected_for_a_time.add(protection_ends, job)
 
     def discard(self, job: Job) -> None:
         """Stop tracking a job that was passed to `add`, because it has ended or is being preempted."""
-        if job.preemptible_after is None or job.preempted_for is not None:
+        if not self._is_tracked(job):
             return
         self._protected_for_a_time.discard(protected_until(job, self._pool.policy), job)
-        if self._not_yet_eligible.discard(preemptible_from(job), job):
+        if self._not_yet_eligible.discard(self._eligible_from(job), job):
             return
         self.eligible.remove(job)
         self._eligible_by_start.discard(job.start or 0, job)
@@ -165,6 +179,12 @@ class PreemptibleJobs:
                 state = state_without(state, rank, job)
             self._index.move(rank, state)
         return self._index
+
+    def _is_tracked(self, job: Job) -> bool:
+        return job.preempted_for is None and (job.preemptible_after is not None or job.id in self.idle)
+
+    def _eligible_from(self, job: Job) -> float:
+        return (job.start or 0) if job.id in self.idle else preemptible_from(job)
 
     @cached_property
     def _index(self) -> NodeIndex:

@@ -328,12 +328,23 @@ class VictimSearch:
         for job in self._preemptible.eligible.on(rank).values():
             if job.id in self._victims or self._preemptible.priority(job) >= self._priority:
                 continue
-            if self._preemptible.is_protected(job, self._attempt.job, self._attempt.now):
-                # A later job of the same class may succeed, and so may this one when the protection ends.
+            if self._is_spared(job):
+                # Another job may succeed that the cache takes to be alike, and so may this one later.
                 self._attempt.is_cacheable = False
             else:
                 victims.append(job)
         return victims
+
+    def _is_spared(self, job: Job) -> bool:
+        """Return whether an eligible job that ranks below the waiting job is safe from it all the same."""
+        preemptible = self._preemptible
+        waiting_job = self._attempt.job
+        now = self._attempt.now
+        if preemptible.idle_seconds_for(job, waiting_job) is not None:
+            return False
+        if job.id in preemptible.idle and not preemptible.yields_by_priority(job, waiting_job, now):
+            return True
+        return preemptible.is_protected(job, waiting_job, now)
 
     # Weighing victims
 
@@ -353,6 +364,10 @@ class VictimSearch:
         if job.id not in self._work_by_job_id:
             cores = sum(bit_count(grant.core_mask) for grant in job.grants)
             size = cost_of_grants(job.grants) / WHOLE_GPU + max(cores, 1) * _CORE_IN_GPUS
-            seconds_run = max(self._attempt.now - (job.start or 0), 0)
-            self._work_by_job_id[job.id] = size * (seconds_run + 1)  # its start counts as a second of work
+            if job.id in self._preemptible.idle:
+                # Less than any job that is at work, and the least for the one that has been idle longest.
+                seconds = 1 / (self._preemptible.idle[job.id] + 2)
+            else:
+                seconds = max(self._attempt.now - (job.start or 0), 0) + 1  # its start counts as a second of work
+            self._work_by_job_id[job.id] = size * seconds
         return self._work_by_job_id[job.id]
