@@ -27,11 +27,13 @@ from benchmarks import (
     startup,
     usage,
     users,
+    watching,
 )
 
 SUITES = {
     "startup": startup.run,
     "drivers": drivers.run,
+    "watching": watching.run,
     "allocator": allocator.run,
     "queue": queueing.run,
     "shapes": job_shapes.run,

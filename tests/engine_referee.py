@@ -61,6 +61,7 @@ class Referee:
         self.held = set()  # job ids
         self.pins = {}  # by job id
         self.preempted = {}  # by the id of each victim that still runs, the id of the job that it must end for
+        self.idle = set()  # the ids of the running jobs that any job which wants GPUs may preempt
         self.paused = False
         self.just_started = set()  # job ids, since time last passed, or a command was not a scheduling pass
 
@@ -95,7 +96,8 @@ class Referee:
         """Check that a running job may be preempted for a waiting one, and record it."""
         victim = self.running[job_id]
         claimant = self.waiting[for_id]
-        if job_id not in self.preempted:
+        is_for_being_idle = job_id in self.idle and claimant.request.need.gpus
+        if job_id not in self.preempted and not is_for_being_idle:
             after = inf if victim.preemptible_after is None else victim.preemptible_after
             assert victim.start + after <= now, "a job was preempted that did not allow it"
             assert priority_of(victim) < priority_of(claimant), "a job was preempted for one of no higher priority"
@@ -107,6 +109,7 @@ class Referee:
         """Record the end of a running job."""
         del self.running[job_id]
         del self.bookings[job_id]
+        self.idle.discard(job_id)
         self.preempted.pop(job_id, None)
 
     def forget(self, job_id):

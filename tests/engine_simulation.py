@@ -78,7 +78,8 @@ def random_request(rng):
 class Simulation:
     """One random run, which its seed determines. A broken rule raises AssertionError."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, with_idle_jobs=False):
+        self.with_idle_jobs = with_idle_jobs
         self.rng = random.Random(seed)
         self.now = 0
         self.job_ids = map(str, count())
@@ -145,6 +146,8 @@ class Simulation:
             self.change_down: 1,
             self.set_priority: 1,
         }
+        if self.with_idle_jobs:
+            weights[self.change_idle] = 4
         # These rebuild an engine. In most runs they are rare, so that its caches have time to go stale.
         rebuilding = {self.change_settings: 2, self.change_nodes: 1, self.change_cards: 1, self.rebuild_twin: 3}
         rarity = self.rng.choice([1, 10, 10, 30])
@@ -291,6 +294,13 @@ class Simulation:
         place = self._any_place()
         self._report_health(place.host, place.cards[:1])
 
+    def change_idle(self):
+        """Name some of the running jobs that have GPUs as idle, and no others."""
+        with_gpus = [job.id for job in self.referee.running.values() if job.request.need.gpus]
+        idle = {job_id: self.rng.randint(60, 600) for job_id in with_gpus if self.rng.random() < 0.3}
+        self.referee.idle = set(idle)
+        self.apply(commands.SetIdle(idle))
+
     def change_down(self):
         """Mark one node as down, or none."""
         self.referee.down = set(self.rng.sample(HOSTS, self.rng.choice([0, 0, 1])))
@@ -368,6 +378,8 @@ class Simulation:
             return made
         victims_of_head = {preemption.job.id for preemption in preemptions if preemption.by.id == head.id}
         assert not referee.fits(head), "the first job fits and did not start"
+        if head.request.need.gpus and not referee.preempted:
+            assert not referee.fits(head, referee.idle), "the first job waits for idle jobs"
         for victim_id in victims_of_head - already_preempted:
             other_victims = victims_of_head - {victim_id}
             assert not referee.fits(head, other_victims), "a job was preempted that could have been spared"
@@ -437,7 +449,7 @@ def main(command_count, first_seed=0):
     seed = first_seed
     while total["commands"] < command_count:
         try:
-            total += Simulation(seed).run(1000)
+            total += Simulation(seed, with_idle_jobs=seed % 4 == 3).run(1000)
         except Exception as error:
             raise SystemExit(f"seed {seed}: {error!r}") from error
         seed += 1
