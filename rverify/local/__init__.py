@@ -13,6 +13,7 @@ The modules here are what the commands call:
     jobs                        `wait` and `logs`
     cancel                      `cancel`
     init                        `rverify init`
+    calibrate                   `rverify calibrate`
     service                     `status`, `why`, `drain` and the other commands of an operator
     job_chain                   the jobs around a process, for `check`
     diagnosis                   what `doctor` and `check` learn from a state directory
