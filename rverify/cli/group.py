@@ -14,7 +14,12 @@ from rverify.base.text import suggestion
 _SECTIONS = {
     "Verify": {"show": "show", "dump": "dump", "restrict": "restrict", "check": "check", "doctor": "doctor"},
     "Place and bind": {"place": "place", "env": "env"},
-    "One box": {"run": "run", "init": "init", **dict.fromkeys(("jobs", "wait", "logs", "cancel", "rerun"), "jobs")},
+    "One box": {
+        "run": "run",
+        "init": "init",
+        "calibrate": "calibrate",
+        **dict.fromkeys(("jobs", "wait", "logs", "cancel", "rerun"), "jobs"),
+    },
     "Operate": {
         **dict.fromkeys(("status", "why", "events"), "observe"),
         "usage": "usage",
@@ -55,7 +60,7 @@ class _LazyGroup(click.Group):
         for title, names in _SECTIONS.items():
             commands = [(name, self.get_command(ctx, name)) for name in names]
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(8), cmd.get_short_help_str(70)) for name, cmd in commands if cmd])
+                formatter.write_dl([(name.ljust(9), cmd.get_short_help_str(70)) for name, cmd in commands if cmd])
 
 
 @click.group(
