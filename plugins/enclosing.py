@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rverify.base.text import named_ids, shortened
+from rverify.binding.devices import ACCESSIBLE_VARIABLE as ACCESSIBLE_VARIABLE
 from rverify.binding.devices import reachable_gpus
 from rverify.binding.masks import read_masks
 from rverify.rspec.idset import IdSet
 from rverify.rspec.scheduling import GpuShare
+from rverify.topology.drivers.confinement import own_confinement
 from rverify.topology.model import Topology
 
-# The GPUs that a device cgroup around a Flux instance allows. The Flux plugin sets this for the instance's jobs.
-ACCESSIBLE_VARIABLE = "RVERIFY_ACCESSIBLE_GPUS"
 # One of these is set where Slurm or Flux gave out the GPUs. The mask then lists the ids that the manager booked.
 _MANAGER_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE", "FLUX_JOB_ID")
 
@@ -35,7 +35,9 @@ def explain_withheld_gpus(node: Topology, usable: UsableResources, env: Mapping[
     selection = read_masks(node, env, usable.accessible)
     causes = [f"{name}={shortened(env[name])}" for name in selection.variables]
     details = "".join(f" {problem.detail}" for problem in selection.problems)
-    if usable.accessible is not None:
+    if confinement := own_confinement():
+        causes.insert(0, f"the confinement of job {confinement.job_id} (enforce.devices)")
+    elif usable.accessible is not None:
         from rverify.binding.permissions import refusals  # seldom needed
 
         denied = node.gpu_ids - usable.accessible
@@ -57,7 +59,8 @@ def usable_resources(node: Topology, env: Mapping[str, str]) -> UsableResources:
     """
     cores = node.cores_of(IdSet(os.sched_getaffinity(0)))
     shares: tuple[GpuShare, ...] = ()
-    if "SLURM_JOB_ID" in env and ACCESSIBLE_VARIABLE not in env:
+    # In a confined job of `run`, Slurm's variables describe the allocation around it, and the masks are not Slurm's.
+    if "SLURM_JOB_ID" in env and ACCESSIBLE_VARIABLE not in env and not own_confinement():
         from rverify.plugins.slurm.jobs.step import held_shards, step_gpus
 
         gpus, accessible = step_gpus(node, env)

@@ -16,6 +16,7 @@ from rverify.base.text import quoted
 from rverify.local.system.marks import JOB_VARIABLE
 from rverify.plugins.enclosing import usable_resources
 from rverify.topology.drivers import processes
+from rverify.topology.drivers.confinement import MANAGER_VARIABLES, own_confinement
 from rverify.topology.drivers.readings import without_health
 from rverify.topology.model import Topology
 from rverify.verify.findings import Report
@@ -25,8 +26,6 @@ from rverify.verify.runtime import with_runtime_findings
 if TYPE_CHECKING:
     from rverify.local.job_chain import LocalJobs
 
-# Together, these tell one job or step of a resource manager from another.
-_MANAGER_VARIABLES = ("FLUX_URI", "FLUX_JOB_ID", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _ADVICE = "give the R to check, as in: rverify check R.json"
 
 
@@ -62,7 +61,9 @@ def check_current_job(env: Mapping[str, str] | None = None, topology: Topology |
 def _is_innermost(jobs: LocalJobs, env: Mapping[str, str]) -> bool:
     """Return whether the caller is in the same job of Flux or Slurm as its `run` is, and not in one that it started."""
     outside = (jobs.supervisor and processes.environment(jobs.supervisor)) or {}
-    return all(env[name] == outside.get(name) for name in _MANAGER_VARIABLES if name in env)
+    if not outside and (confinement := own_confinement()):
+        outside = dict(confinement.manager_variables)
+    return all(env[name] == outside.get(name) for name in MANAGER_VARIABLES if name in env)
 
 
 def _check_local_job(jobs: LocalJobs, env: Mapping[str, str], topology: Topology | None) -> Report:

@@ -15,6 +15,7 @@ from rverify.base.text import named_ids
 from rverify.formats.batch_options import BatchOptions
 from rverify.formats.policy_flags import PolicyFlags
 from rverify.local.client.caller_policy import read_caller_policy
+from rverify.local.client.confinement import reach_gpus_outside_job
 from rverify.local.client.enclosing_job import find_enclosing_job
 from rverify.local.client.lookup import find_dependency, first_unused_number
 from rverify.local.client.node_choice import choose_node
@@ -81,6 +82,8 @@ def open_client(options: RunOptions, env: Mapping[str, str], warn: Callable[[str
         policy = read_caller_policy(options.flags, given_topology)
 
     # 2. Find the ledger and the node: those of the job that the caller runs in, if there is one.
+    if request.need.gpus or options.saved_run:  # a lease without GPUs has no use for them, and starts no job
+        reach_gpus_outside_job()
     named = options.state_dir or env.get(STATE_DIR_VARIABLE)
     named_path = Path(named) if named else None
     enclosing = find_enclosing_job(env, named_path, wants_gpus=bool(request.need.gpus))

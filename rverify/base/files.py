@@ -13,6 +13,7 @@ from typing import BinaryIO, Union
 from rverify.base.errors import InputError
 from rverify.base.limits import MAX_FILE_BYTES
 from rverify.base.text import printable, quoted
+from rverify.base.user_namespace import uid_as_shown
 
 FilePath = Union[str, "os.PathLike[str]"]
 
@@ -132,7 +133,7 @@ def open_regular(path: FilePath, flags: int = os.O_RDONLY, owner: int | None = N
 def _open_with_size(path: FilePath, flags: int, owner: int | None) -> tuple[int, int]:
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
     info = os.fstat(descriptor)
-    if not stat.S_ISREG(info.st_mode) or owner not in (None, info.st_uid):
+    if not stat.S_ISREG(info.st_mode) or (owner is not None and info.st_uid != uid_as_shown(owner)):
         os.close(descriptor)
         raise OSError(errno.EINVAL, "not a plain file of the expected user", str(path))
     return descriptor, info.st_size

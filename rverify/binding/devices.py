@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING
 
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers import kernel
+from rverify.topology.drivers.confinement import own_confinement
 from rverify.topology.drivers.states import HIDDEN, LOST
 
 if TYPE_CHECKING:
     from rverify.topology.model import Gpu, Topology
+
+# The GPUs that a device cgroup around a Flux instance allows. The Flux plugin sets this for the instance's jobs.
+ACCESSIBLE_VARIABLE = "RVERIFY_ACCESSIBLE_GPUS"
 
 
 def device_files(topology: Topology, root: Path | None = None) -> dict[int, Path]:
@@ -36,11 +40,14 @@ def device_files(topology: Topology, root: Path | None = None) -> dict[int, Path
 def reachable_gpus(topology: Topology) -> IdSet | None:
     """Return the GPUs that this process can open, or None if no GPU is denied to it and indexes are node-wide."""
     files = device_files(topology) if kernel.exists("/dev") else {}  # RVERIFY_SYSROOT may have /sys and no /dev
+    confinement = own_confinement()
     denied = []
     for gpu in topology.gpus:
-        if gpu.state == LOST:  # its file can be gone, which is no sign of a cgroup
+        if confinement and not confinement.allows(gpu):
+            denied.append(gpu.id)
+        elif gpu.state == LOST:  # its file can be gone, which is no sign of a cgroup
             continue
-        if gpu.state == HIDDEN or (gpu.id in files and is_denied(files[gpu.id])):
+        elif gpu.state == HIDDEN or (gpu.id in files and is_denied(files[gpu.id])):
             denied.append(gpu.id)
     return topology.gpu_ids - IdSet(denied) if denied else None
 

@@ -26,6 +26,7 @@ Each package below imports only from the packages that follow it:
     supervise   start a command, signal it, and wait for the processes that it leaves running
     client      one process's jobs, from their submission to their end
     ledger      one transaction: load, decide, save. Nothing else changes the queue
+    confine     hide the device files of other GPUs from a job, for `enforce.devices`
     machine     GPU health from the drivers, and the GPUs that other state directories have allocated
     store       the files of a state directory, and their migrations
     liveness    the pipes and sockets that show which jobs are alive

@@ -12,14 +12,15 @@ from collections.abc import Callable, Collection
 from math import inf
 from typing import NamedTuple
 
-from rverify.base.errors import RverifyError
+from rverify.base.errors import RverifyError, UnavailableError
 from rverify.base.units import format_duration
 from rverify.formats.batch_options import EXIT_CANCELLED, exit_status_of
+from rverify.local.client.confinement import plan_for, refusal
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.own_jobs import OwnJob
 from rverify.local.store.dependencies import describe_ending
 from rverify.local.store.job_record import Outcome
-from rverify.local.supervise.spawn import Exit
+from rverify.local.supervise.spawn import Exit, PreparationError
 from rverify.local.supervise.supervisor import RunningCommand, Supervisor
 
 
@@ -56,17 +57,20 @@ class JobRuns:
             self.leave_queue(own, Exit(EXIT_CANCELLED))
             return
         try:
+            plan = plan_for(client, own)
             command = self._supervisor.start(
                 own.id,
                 own.command.argv,
-                client.environment_of(own),
+                client.environment_of(own, confined_to=plan.accessible if plan else None),
                 mark=client.mark_of(own),
                 cpus=client.cpus_of(own),
                 descriptors=own.registration.descriptors,
                 log=own.registration.log,
+                prepare=plan.enter if plan else None,
             )
         except RverifyError as error:
-            client.warn(str(error))
+            is_refused = isinstance(error, (UnavailableError, PreparationError))
+            client.warn(refusal(f"job {own.id}", error) if is_refused else str(error))
             self.note_exit(own, Exit(getattr(error, "status", 2)), ending=None)
             self._finish(own)
             return

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 
+from rverify.local.client.confinement import require_can_be_confined
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.detach import fork_if_detached, release_caller
 from rverify.local.ledger.submission import MAX_NAME_LENGTH, CommandLine
@@ -24,6 +25,7 @@ def run_one(client: QueueClient, command: CommandLine, *, detach: bool, on_wait:
 
     With `detach`, the calling process prints the job's id and exits, and a fork of it goes on.
     """
+    require_can_be_confined(client)
     background = fork_if_detached(client, detach)
     own = client.submit_first(command, with_log=detach)
     exits: list[Exit] = []

@@ -8,6 +8,7 @@ It changes no setting of a card, and leaves out the GPUs that are busy. It exits
     launchers.py   start a command as a job of `run`, of a lease or of Flux
     commands.py    run commands within the time limit
     hold.py        the job: it makes a context and holds some memory
+    reach.py       a confined job: it overwrites its masks, and asks the runtime what is left
 """
 
 import platform

@@ -5,13 +5,16 @@ Each launcher is a context manager that takes the GPU and yields a `Launch`. Non
 
 import contextlib
 import os
+import subprocess
 import sys
 import tempfile
 from typing import NamedTuple
 
-from commands import RVERIFY, SkippedError, run_in_background
+from commands import RVERIFY, FailedError, SkippedError, require_time_left, run_in_background
 
 import rverify
+from rverify.local.confine.namespaces import ConfinementError
+from rverify.local.confine.plan import require_namespaces
 
 # Less than the job takes. `status` then names the job with the memory that it has traced to it.
 BOOKED_MEMORY = "64M"
@@ -47,6 +50,22 @@ def under_run(gpu):
         state_dir = ["--state-dir", folder]
         prefix = [RVERIFY, "run", *state_dir, "--no-wait", "--gpus", gpu.id, *_memory_option(gpu), "--"]
         yield Launch(prefix, dict(os.environ), state_dir)
+
+
+@contextlib.contextmanager
+def under_confined_run(gpu):
+    """Start each command with `rverify run`, under a standing policy that has `enforce.devices`."""
+    try:
+        require_namespaces()
+    except ConfinementError as error:
+        raise SkippedError(str(error)) from None
+    with under_run(gpu) as launch:
+        init = [RVERIFY, "init", "-", *launch.status_options]
+        policy = "enforce: {devices: true}"
+        done = subprocess.run(init, input=policy, capture_output=True, text=True, timeout=require_time_left())
+        if done.returncode:
+            raise FailedError(f"init: {done.stderr}")
+        yield launch
 
 
 @contextlib.contextmanager

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from commands import RVERIFY, FailedError, SkippedError, require_time_left, run_for_json, run_in_background
-from launchers import under_flux, under_lease, under_nested_flux, under_run, why_busy
+from launchers import under_confined_run, under_flux, under_lease, under_nested_flux, under_run, why_busy
 
 from rverify.base.text import named_ids, plural
 from rverify.base.units import format_size
+from rverify.binding.runtimes import uuid_entry
 from rverify.plugins.enclosing import usable_resources
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers.query import query_drivers
@@ -23,7 +24,7 @@ from rverify.topology.live import live_topology_from
 from rverify.topology.model import OK, Topology
 from rverify.topology.probe.answer import RUNTIME_NAMES, UNAVAILABLE, UNAVAILABLE_OR_EMPTY, Answer
 from rverify.topology.probe.ask import ask_runtime
-from rverify.verify.runtime_devices import are_offered, describe_device
+from rverify.verify.runtime_devices import are_offered, could_be, describe_device
 
 _HELD_BYTES = 256 << 20
 _MAX_CONTEXTS = 8  # for each vendor, in the row that tries every GPU
@@ -77,6 +78,8 @@ def all_rows(machine):
             rows[f"{name}: context, {runtime}"] = partial(on_gpus, launcher, _context, max_contexts)
             rows[f"{name}: status, {runtime}"] = partial(on_gpus, launcher, _status, 1)
             rows[f"{name}: check, {runtime}"] = partial(on_gpus, launcher, _check, 1)
+        rows[f"confined: context, {runtime}"] = partial(on_gpus, under_confined_run, _confined_context, 1)
+        rows[f"confined: check, {runtime}"] = partial(on_gpus, under_confined_run, _check, 1)
         rows[f"Flux: nested check, {runtime}"] = partial(on_gpus, under_nested_flux, _check, 1)
     return rows
 
@@ -160,6 +163,29 @@ def _context(machine, gpu, launch):
         found = ", ".join(describe_device(device, machine.node, gpu.vendor) for device in devices)
         raise FailedError(f"the job ran on {found}")
     return f"a context and {format_size(_HELD_BYTES)}, on the right card"
+
+
+def _confined_context(machine, gpu, launch):
+    """Require that a confined job can make a context on its GPU, and is offered no other whatever its masks say."""
+    found = _context(machine, gpu, launch)
+    gpus = [each for each in machine.node.gpus if each.vendor == gpu.vendor]
+    # An Intel card's tiles have one device file.
+    own = [each for each in gpus if each.id == gpu.id or (gpu.vendor == "intel" and each.pci == gpu.pci)]
+    others = [each for each in gpus if each not in own]
+    masks = []
+    if others:
+        masks = [str(others[0].index), uuid_entry(others[0]) or str(others[-1].index)]
+    words = [*launch.prefix, sys.executable, Path(__file__).with_name("reach.py"), gpu.vendor, *masks]
+    unmasked, *masked = map(Answer.from_json, run_for_json(words, launch.env))
+    if not unmasked.devices:
+        raise FailedError(f"with no mask, the runtime offers no device: {unmasked.detail}")
+    for answer in (unmasked, *masked):
+        for device in answer.devices:
+            if not any(could_be(device, each) for each in own):
+                raise FailedError(f"the job can reach {describe_device(device, machine.node, gpu.vendor)}")
+    if not others:
+        return f"{found}; the machine has no other to hide"
+    return f"{found}; {plural(len(others), 'other GPU')} out of reach"
 
 
 def _status(machine, gpu, launch):

@@ -2,6 +2,7 @@
  * It applies each vendor's masks to the devices in the file $STAND_IN_RUNTIME:
  *
  *   device VENDOR PCI PART UUID   in the runtime's order. PART is a tile's number, or -1. UUID is as a mask spells it
+ *   needs PATH                    the last device is left out if this file is absent
  *   error CODE                    the runtime does not start
  *   hang | crash | print          when it starts
  *   old                           CUDA gives a MIG instance no UUID, and Level Zero gives no address
@@ -39,7 +40,8 @@ static void note(const char *event) {
 /* Read the vendor's devices, and return the error to start with. */
 static int start(const char *vendor) {
     FILE *file = open_beside(getenv("STAND_IN_RUNTIME"), "", "r");
-    char word[16];
+    char word[16], path[4096];
+    int is_listed = 0;
     unsigned error = 0;
     note(vendor);
     count = 0;
@@ -53,8 +55,10 @@ static int start(const char *vendor) {
         is_full |= !strcmp(word, "full");
         if (!strcmp(word, "device")) {
             fscanf(file, "%15s %31s %d %63s", word, next->pci, &next->part, next->uuid);
-            count += !strcmp(word, vendor);
+            is_listed = !strcmp(word, vendor);
+            count += is_listed;
         }
+        if (!strcmp(word, "needs") && fscanf(file, "%4095s", path) && is_listed && access(path, F_OK)) count--;
     }
     fclose(file);
     return error;

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from confinement_support import skip_without_namespaces
 from driver_support import NvidiaCard, uuid
 from runtime_support import amd_cards, cuda_device, hip_device, intel_cards, level_zero_device
 from support import ROOT
@@ -24,7 +25,10 @@ def run_rows(*names, status=0):
 def nvidia(hardware, runtimes):
     """Two sound NVIDIA cards. NVML lists the last process that allocated memory."""
     hardware.nvidia(2)
-    runtimes.offer(cuda_device(0), cuda_device(1))
+    files = [f"dev/nvidia{NvidiaCard(card).minor}" for card in range(2)]
+    for file in files:
+        hardware.write(file)
+    runtimes.offer(*(f"{cuda_device(card)} needs {hardware.root / file}" for card, file in enumerate(files)))
     runtimes.on_allocation('sed -i -e "/^process/d" -e "/ $1 /a process $2 $3" "$STAND_IN_NVML"')
 
 
@@ -43,10 +47,25 @@ def test_a_context_is_made_and_traced(nvidia, runtimes):
     assert runtimes.events().count("context") == 2
 
 
+def test_a_confined_job_reaches_only_its_own_gpu(nvidia):
+    skip_without_namespaces()
+    printed, results = run_rows("confined: context")
+    assert list(results.values()) == [PASSED], printed
+    assert "GPU 1: a context and 256M, on the right card; 1 other GPU out of reach" in printed
+
+
+@pytest.mark.stress
+def test_the_confined_row_fails_if_the_runtime_needs_no_device_file(nvidia, runtimes):
+    skip_without_namespaces()
+    runtimes.offer(cuda_device(1), cuda_device(0))  # so that the job's mask, 0, is right
+    assert "GPU 1: the job can reach GPU 0" in run_rows("confined: context", status=1)[0]
+
+
 @pytest.mark.flux
 def test_every_row_passes_on_a_sound_machine(nvidia):
+    skip_without_namespaces()
     printed, results = run_rows()
-    assert list(results.values()) == [PASSED] * 13, printed
+    assert list(results.values()) == [PASSED] * 15, printed
     assert uuid(1) not in printed
 
 

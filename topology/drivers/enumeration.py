@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from rverify.topology.drivers.confinement import Confinement, own_confinement
 from rverify.topology.drivers.kernel import address_order
 from rverify.topology.drivers.report import Device, DriverReport, is_placeholder, placeholder_address
 from rverify.topology.drivers.states import HIDDEN, LOST, OK
@@ -66,9 +67,12 @@ def enumerate_devices(report: DriverReport, recorded: Sequence[Gpu]) -> list[Dev
         position = _position_by_address(devices, pci) if quirks.counts_by_address else len(devices)
         devices[position:position] = unlisted[pci]
 
+    confinement = own_confinement()
     completed = []
     for pci, partitions in groupby(devices, key=lambda device: device.pci or ""):
-        completed += _completed_from_record(report.vendor, list(partitions), recorded_cards.get(pci, ()))
+        on_record = recorded_cards.get(pci, ())
+        of_card = _completed_from_record(report.vendor, list(partitions), on_record)
+        completed += _within_confinement(of_card, on_record, confinement) if confinement else of_card
     return completed
 
 
@@ -193,6 +197,33 @@ def _completed_from_record(vendor: str, partitions: list[Device], recorded: Sequ
         gpu = by_partition.get(device.partition)
         devices.append(_with_recorded_facts(device, gpu) if gpu and device.state != OK else device)
     return devices
+
+
+def _within_confinement(of_card: list[Device], recorded: Sequence[Gpu], confinement: Confinement) -> list[Device]:
+    """Return one card's devices, with each GPU that the caller's job cannot open as it was recorded, and hidden.
+
+    A driver misjudges such a GPU. It may miscount an Intel card's tiles, or leave out a MIG instance as if it had gone.
+    """
+    is_described = all(gpu.from_driver for gpu in recorded)
+    if not is_described or all(map(confinement.allows, recorded)):
+        return of_card
+    devices = []
+    for gpu in recorded:
+        if confinement.allows(gpu):
+            same = (each for each in of_card if _is_partition(each, gpu))
+            if device := next(same, None):
+                devices.append(device._replace(partition=gpu.partition))
+                continue
+        hidden = Device(of_card[0].pci, HIDDEN, partition=gpu.partition, alias=gpu.alias)
+        devices.append(_with_recorded_facts(hidden, gpu))
+    return devices
+
+
+def _is_partition(device: Device, gpu: Gpu) -> bool:
+    """Return whether one of a card's devices is this GPU. NVML numbers only the MIG instances that it can open."""
+    if gpu.is_mig and gpu.uuid:
+        return device.uuid == gpu.uuid
+    return device.partition == gpu.partition
 
 
 def _level_zero_counts_whole_cards(recorded: Sequence[Gpu]) -> bool:

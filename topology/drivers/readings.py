@@ -50,6 +50,8 @@ def with_health(topology: Topology, reports: Sequence[DriverReport]) -> Topology
             return gpu
         uuid_only = gpu.uuid_only or gpu.vendor in shifted_vendors
         gpu = replace(gpu, uuid_only=uuid_only, exclusive_process=device.exclusive_process)
+        if device.state == OK and device.device_files and device.partition == gpu.partition:
+            gpu = replace(gpu, device_files=device.device_files)  # a dump's may be those of an earlier boot
         return replace(gpu, state=device.state, problem=device.problem)
 
     return replace(topology, gpus=tuple(map(updated, topology.gpus)))

@@ -20,6 +20,7 @@ from rverify.cli.options.rerun import RerunnableCommand, rerun_options
 from rverify.cli.options.state_dir import state_dir_option
 from rverify.cli.options.uri import uri_option
 from rverify.cli.render.stderr import write_stderr
+from rverify.local.client.confinement import require_can_be_confined
 from rverify.local.run import command_line_of, run_one
 from rverify.local.store.directory import StateDirectory
 from rverify.local.store.locations import STATE_DIR_VARIABLE
@@ -171,6 +172,7 @@ def _run_each(options: RunOptions, path: str, name: str | None, detach: bool) ->
         report.show_summary(ListProgress(total=0), list_id=None)
         return Exit(0)
     client = open_client(options, dict(os.environ), _warn)
+    require_can_be_confined(client)
     return run_list(client, commands, detach=detach, on_progress=report.show_progress, on_finish=report.show_summary)
 
 

@@ -6,6 +6,7 @@
     node_choice         choose the topology
     enclosing_job       find the job that the caller itself runs in
     outer_environment   undo the masks of an enclosing job that has no GPUs
+    confinement         decide whether a job is confined, and refuse one that cannot be
     lookup              find the state directory that has a given job
 
 This package changes the queue only through the transactions of `ledger`, and starts no command. Start with

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.store.policy_file import with_implied_standing
 from rverify.local.store.stored_node import StoredNode, hwloc_xml_digest
+from rverify.topology.drivers.confinement import own_confinement
 from rverify.topology.drivers.report import DriverReport
 
 
@@ -14,6 +15,8 @@ def choose_node(ledger: Ledger) -> StoredNode:
     """Return the stored node, or discover the machine if there is none or the machine has changed."""
     stored = None if has_leftover_node(ledger) else ledger.stored_node()
     if stored and not stored.discovered:
+        return stored
+    if stored and stored.is_current and own_confinement():  # from here, the machine looks smaller than it is
         return stored
     layout = ledger.directory.layout
     if layout.is_shared and not layout.is_mine:

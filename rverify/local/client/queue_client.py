@@ -23,6 +23,7 @@ from rverify.binding.containers import container_variables
 from rverify.binding.environment import Environment
 from rverify.binding.mps_masks import adapt_to_mps_daemon
 from rverify.binding.nics import nic_faults
+from rverify.local.client.confined_environment import confinement_variables
 from rverify.local.client.outer_environment import OUTER_VARIABLE, describe_outer
 from rverify.local.client.poller import QueuePoller
 from rverify.local.client.watcher import JobWatcher
@@ -46,7 +47,7 @@ _SECONDS_BEFORE_REPORTING_A_BUSY_LOCK = 30
 class _Binding(NamedTuple):
     """The variables that confine a job to its grant."""
 
-    inputs: tuple[Topology, NodeType, Request, Grant]  # from which they were worked out
+    inputs: tuple[Topology, NodeType, Request, Grant, IdSet | None]  # from which they were worked out
     change: Environment
     for_containers: dict[str, str]
 
@@ -119,8 +120,11 @@ class QueueClient:
         """Return the mark that a job's processes carry."""
         return mark_of(self.ledger.directory.origin, own.id)
 
-    def environment_of(self, own: OwnJob) -> dict[str, str]:
-        """Return the whole environment for the command of a job that has started."""
+    def environment_of(self, own: OwnJob, confined_to: IdSet | None = None) -> dict[str, str]:
+        """Return the whole environment for the command of a job that has started.
+
+        `confined_to` are the GPUs that the command can open, if it is confined. Its masks then count only those.
+        """
         assert own.node_type is not None
         request = own.job.request
         (grant,) = own.job.grants
@@ -129,9 +133,11 @@ class QueueClient:
         if nics_are_exported(own.node_type, request):
             for fault in nic_faults(topology, grant.gpus, own.node_type.settings.nics):
                 self.warn(fault.line)
-        binding = self._binding_of(topology, own.node_type, request, grant)
-        change = adapt_to_mps_daemon(binding.change, topology, accessible, self.submission.env)
+        binding = self._binding_of(topology, own.node_type, request, grant, confined_to)
+        change = adapt_to_mps_daemon(binding.change, topology, accessible, self.submission.env, confined_to)
         env = {**change.apply(self.submission.env), **binding.for_containers}
+        if confined_to is not None:
+            env.update(confinement_variables(self.ledger.directory, confined_to, env))
         if not grant.gpus and OUTER_VARIABLE not in env:
             unbound = IdSet(self._allowed_cpus()) if grant.core_mask else None
             env[OUTER_VARIABLE] = describe_outer(self.submission.env, env, unbound)
@@ -146,12 +152,14 @@ class QueueClient:
             return set()  # it runs on its parent's cores
         return set(self.submission.outer_cpus or ())
 
-    def _binding_of(self, topology: Topology, node_type: NodeType, request: Request, grant: Grant) -> _Binding:
+    def _binding_of(
+        self, topology: Topology, node_type: NodeType, request: Request, grant: Grant, confined_to: IdSet | None
+    ) -> _Binding:
         """Return the variables for a grant. The lines of a list get the same few grants, so the last ones are kept."""
-        inputs = (topology, node_type, request, grant)
+        inputs = (topology, node_type, request, grant, confined_to)
         binding = self._bindings.get(grant.gpus)
         if binding is None or binding.inputs != inputs:
-            accessible = self.submission.accessible_gpus
+            accessible = self.submission.accessible_gpus if confined_to is None else confined_to
             change = grant_environment(topology, node_type, request, grant, accessible)
             binding = _Binding(inputs, change, container_variables(topology, grant.gpus, accessible is not None))
             self._bindings[grant.gpus] = binding

@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 
+from rverify.base.user_namespace import uid_as_shown
 from rverify.local.liveness.socket_owner import Credentials
 from rverify.local.liveness.sockets import SocketEntry, list_sockets
 from rverify.local.system.files import list_folder
@@ -25,7 +26,7 @@ def sockets_in_other_networks(directory_key: str) -> Iterator[SocketEntry]:
         entries = (entry for process in processes[:2] for entry in list_sockets(directory_key, process))  # one may end
         for entry in set(entries):
             users = filter(None, map(_credentials_of, processes))
-            if maker := next((user for user in users if user.uid == entry.uid), None):
+            if maker := next((user for user in users if user.uid == uid_as_shown(entry.uid)), None):
                 yield entry._replace(maker=maker)
 
 

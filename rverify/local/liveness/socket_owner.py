@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from rverify.base.user_namespace import uid_as_shown
+
 _SO_PEERGROUPS = 59
 # From linux/netlink.h, linux/sock_diag.h and linux/unix_diag.h.
 _NETLINK_SOCK_DIAG = 4
@@ -48,9 +50,9 @@ def is_made_by(name: str, inode: int, uid: int) -> bool:
     """Return whether this user made the socket that has this name and inode."""
     owner = _owner_by_inode(inode)
     if owner is not None:
-        return owner == uid
+        return owner == uid_as_shown(uid)
     try:
-        return credentials_of(name).uid == uid
+        return credentials_of(name).uid == uid_as_shown(uid)
     except BlockingIOError:
         return True  # earlier checks have filled its backlog, and a long job must not lose its GPU to that
     except OSError:

@@ -6,8 +6,8 @@ import errno
 import os
 import shutil
 import signal
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from rverify.base.errors import RverifyError
 
@@ -27,6 +27,10 @@ class CommandError(RverifyError):
         is_absent = code == errno.ENOENT
         super().__init__(f"{command}: {'command not found' if is_absent else os.strerror(code)}")
         self.status = 127 if is_absent else 126
+
+
+class PreparationError(RverifyError):
+    """The command was not started, because the step that was to go before it failed."""
 
 
 class Exit(NamedTuple):
@@ -104,3 +108,76 @@ def spawn(
         if error.errno == errno.ENOEXEC:  # a script with no #! line
             return spawn(["/bin/sh", path, *argv[1:]], env, mask, own_group=own_group, log=log)
         raise CommandError(name, error.errno or errno.EACCES) from None
+
+
+def spawn_prepared(
+    argv: Sequence[str | bytes],
+    env: Mapping[str, str],
+    mask: Sequence[int],
+    prepare: Callable[[], None],
+    *,
+    own_group: bool = False,
+    log: int | None = None,
+) -> int:
+    """Start a command as `spawn` does, in a fork that first calls `prepare`. Raise PreparationError if that fails.
+
+    The fork reports through a pipe that exec closes: nothing, an errno of exec, or the message of another error.
+    """
+    name = os.fsdecode(argv[0])
+    path = find_command(name)
+    reader, writer = os.pipe()
+    with open(reader, "rb") as pipe:
+        try:
+            pid = os.fork()
+            if pid == 0:
+                _become_command(path, argv, env, mask, prepare, own_group=own_group, log=log, report=writer)
+        except OSError as error:
+            raise CommandError(name, error.errno or errno.EAGAIN) from None
+        finally:
+            os.close(writer)
+        failure = os.fsdecode(pipe.read())
+    if not failure:
+        return pid
+    os.waitpid(pid, 0)
+    raise CommandError(name, int(failure)) if failure.isdigit() else PreparationError(failure)
+
+
+def _become_command(
+    path: str,
+    argv: Sequence[str | bytes],
+    env: Mapping[str, str],
+    mask: Sequence[int],
+    prepare: Callable[[], None],
+    *,
+    own_group: bool,
+    log: int | None,
+    report: int,
+) -> NoReturn:
+    """In a fork, do what posix_spawn does, and call `prepare` before the exec. A failure is written to `report`."""
+    try:
+        if own_group:
+            os.setpgid(0, 0)
+        prepare()
+        if log is not None:
+            for stream in (1, 2):
+                os.dup2(log, stream)
+        # A signal that is pending must act as it would on the command, and not run a handler of this program.
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)) or number in _IGNORED_BY_PYTHON:
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.write(report, b"%d" % _exec(path, argv, env))
+    except Exception as error:
+        os.write(report, os.fsencode(str(error) or repr(error)))
+    finally:
+        os._exit(1)
+
+
+def _exec(path: str, argv: Sequence[str | bytes], env: Mapping[str, str]) -> int:
+    """Replace this process with a command. Return the errno if that fails."""
+    try:
+        os.execve(path, list(argv), env)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no #! line
+            return _exec("/bin/sh", ["/bin/sh", path, *argv[1:]], env)
+        return error.errno or errno.EACCES

@@ -12,7 +12,7 @@ from math import inf
 
 from rverify.local.supervise import terminal
 from rverify.local.supervise.orphans import Orphans
-from rverify.local.supervise.spawn import FORWARDED_SIGNALS, KEYBOARD_SIGNALS, block_signals, spawn
+from rverify.local.supervise.spawn import FORWARDED_SIGNALS, KEYBOARD_SIGNALS, block_signals, spawn, spawn_prepared
 from rverify.local.system.marks import job_processes, mark_children, marked_processes, marks_on
 from rverify.local.system.processes import Process, clock_tick
 from rverify.local.system.signalling import signal_together
@@ -71,8 +71,12 @@ class Supervisor:
         cpus: set[int],
         descriptors: Sequence[int],
         log: int | None,
+        prepare: Callable[[], None] | None = None,
     ) -> RunningCommand:
-        """Start a command that carries this mark, inherits these descriptors, and has any `cpus` and `log`."""
+        """Start a command that carries this mark, inherits these descriptors, and has any `cpus` and `log`.
+
+        `prepare` is called in the command's process, just before the command takes it over.
+        """
         started = clock_tick()
         # posix_spawn cannot set affinity or limits, so set them on this process just while the child inherits them.
         with contextlib.ExitStack() as stack:
@@ -82,8 +86,12 @@ class Supervisor:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, True)
                 stack.callback(os.set_inheritable, descriptor, False)
-            with mark_children(mark):
-                pid = spawn(argv, env, self._inherited_mask, own_group=self._uses_process_groups, log=log)
+            stack.enter_context(mark_children(mark))
+            mask = self._inherited_mask
+            if prepare:
+                pid = spawn_prepared(argv, env, mask, prepare, own_group=self._uses_process_groups, log=log)
+            else:
+                pid = spawn(argv, env, mask, own_group=self._uses_process_groups, log=log)
         if not self._is_list:
             for number in signal.sigpending() & KEYBOARD_SIGNALS:
                 os.kill(pid, number)  # Ctrl-C may have come just before the command was there

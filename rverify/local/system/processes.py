@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
+from rverify.base.user_namespace import uid_as_shown
 from rverify.local.system.pid_namespace import is_known_as, listed_pid, own_namespace, pid_of_listed, read_file
 from rverify.topology.drivers import processes as listed_processes
 
@@ -113,7 +114,7 @@ class Process(NamedTuple):
 
     def belongs_to(self, uid: int) -> bool:
         """Return whether it is alive and has this real user."""
-        return self.is_alive and user_of(self.pid) == uid
+        return self.is_alive and user_of(self.pid) == uid_as_shown(uid)
 
     def signal(self, number: int) -> bool:
         """Send it a signal, and return whether that could be done."""
