@@ -1,14 +1,16 @@
-"""Time the short-lived processes: `check`, `run`, and Slurm's TaskProlog."""
+"""Time the short-lived processes: `check`, `run` with and without confinement, and Slurm's TaskProlog."""
 
 from __future__ import annotations
 
 import compileall
 import json
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,18 +22,22 @@ from benchmarks.measure import (
     Row,
     at_most,
     command,
+    cpu_seconds,
     in_turns,
     memory,
     peak_megabytes,
     print_goals,
 )
+from rverify import Card, Machine, synthesize
+from rverify.local.confine.plan import why_no_namespaces
 
 
 def run() -> None:
     """Print the time of each, against that of starting Python."""
     with tempfile.TemporaryDirectory() as folder:
         python = installed_python(Path(folder, "venv"))
-        print_goals([*_check(python, Path(folder)), _run(python, Path(folder)), *_task_prolog(python, Path(folder))])
+        rows = [*_check(python, Path(folder)), _run(python, Path(folder)), *_confined_run(python, Path(folder))]
+        print_goals([*rows, *_task_prolog(python, Path(folder))])
 
 
 def installed_python(venv: Path) -> Path:
@@ -70,6 +76,57 @@ def _run(python: Path, folder: Path) -> Row:
     work = {"bare": command(python, "-c", "pass"), "ours": command(python, RVERIFY, "run", *state, "--", "true")}
     seconds = in_turns(work, 41)
     return at_most("`run -- true`, against `python -c pass`", seconds["ours"], seconds["bare"], 12)
+
+
+def _confined_run(python: Path, folder: Path) -> list[Row]:
+    """Time a job under `enforce.devices`, against the same job without. It copies this machine's real /dev.
+
+    Root also measures it as a user, who needs a user namespace too.
+    """
+    if cause := why_no_namespaces():
+        print(f"Confinement is not measured: {cause}")
+        return []
+    rows = _confined_run_as([], "root" if os.geteuid() == 0 else "a user", python, folder / "own")
+    if os.geteuid() == 0:
+        # This makes root an ordinary user of a user namespace, who can still read the checkout.
+        as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+        rows += _confined_run_as(as_user, "a user", python, folder / "user")
+    return rows
+
+
+def _confined_run_as(prefix: list[str], who: str, python: Path, folder: Path) -> list[Row]:
+    env = _machine_with_gpus(folder)
+    work = {}
+    for name, is_confined in (("free", False), ("confined", True)):
+        policy = folder / f"{name}.yaml"
+        policy.write_text(json.dumps({"enforce": {"devices": is_confined}}))
+        state = ("--state-dir", folder / name)
+        command(*prefix, python, RVERIFY, "init", policy, *state, env=env)()
+        run = (*prefix, python, RVERIFY, "run", *state, "--gpus", 0, "--")
+        other_gpu = folder / "dev/dri/renderD129"
+        command(*run, "test", *(["!"] if is_confined else []), "-e", other_gpu, env=env)()
+        work[name] = command(*run, "true", env=env)
+    rows = []
+    for what, clock in (("", time.perf_counter), (", CPU time", cpu_seconds)):
+        seconds = in_turns(work, 61, clock)
+        title = f"Confined `run -- true` as {who}{what}, against unconfined"
+        rows.append(at_most(title, seconds["confined"], seconds["free"], 1.2))
+    return rows
+
+
+def _machine_with_gpus(folder: Path) -> dict[str, str]:
+    """Make up the kernel's files of a machine with eight AMD cards, and return the environment that uses them."""
+    xml = synthesize(Machine(2, 4, cards=[Card(card // 4, "amd", "MI210", bare=True) for card in range(8)]))
+    files = {"hwloc.xml": xml}
+    for card in range(8):
+        minor = 128 + card
+        properties = f"simd_count 8\ndomain {card + 1}\nlocation_id 256\ndrm_render_minor {minor}\n"
+        files[f"sys/class/kfd/kfd/topology/nodes/{card}/properties"] = properties
+        files[f"dev/dri/renderD{minor}"] = ""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return {**os.environ, "HWLOC_XMLFILE": str(folder / "hwloc.xml"), "RVERIFY_SYSROOT": str(folder)}
 
 
 def _task_prolog(python: Path, folder: Path) -> list[Row]:

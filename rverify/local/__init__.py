@@ -17,6 +17,7 @@ The modules here are what the commands call:
     service                     `status`, `why`, `drain` and the other commands of an operator
     job_chain                   the jobs around a process, for `check`
     diagnosis                   what `doctor` and `check` learn from a state directory
+    confinement_check           whether `enforce.devices` can be kept, for `init` and `doctor`
 
 Both kinds of `run` share `runner`, the event loop; `job_runs`, which ends a command or runs it again; and `detach`.
 `running_list` feeds a list's lines to the queue.

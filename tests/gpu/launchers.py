@@ -13,8 +13,7 @@ from typing import NamedTuple
 from commands import RVERIFY, FailedError, SkippedError, require_time_left, run_in_background
 
 import rverify
-from rverify.local.confine.namespaces import ConfinementError
-from rverify.local.confine.plan import require_namespaces
+from rverify.local.confine.plan import why_no_namespaces
 
 # Less than the job takes. `status` then names the job with the memory that it has traced to it.
 BOOKED_MEMORY = "64M"
@@ -55,10 +54,8 @@ def under_run(gpu):
 @contextlib.contextmanager
 def under_confined_run(gpu):
     """Start each command with `rverify run`, under a standing policy that has `enforce.devices`."""
-    try:
-        require_namespaces()
-    except ConfinementError as error:
-        raise SkippedError(str(error)) from None
+    if cause := why_no_namespaces():
+        raise SkippedError(cause)
     with under_run(gpu) as launch:
         init = [RVERIFY, "init", "-", *launch.status_options]
         policy = "enforce: {devices: true}"

@@ -14,6 +14,7 @@ from rverify.cli.options.common import PATH
 from rverify.cli.options.policy import PolicyFlags, policy_options, warn
 from rverify.cli.options.state_dir import state_dir_option
 from rverify.local.client.node_choice import choose_node
+from rverify.local.confinement_check import confinement_faults
 from rverify.local.init import group_id, initialize, read_policy_source
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.store.directory import StateDirectory
@@ -69,6 +70,8 @@ def init_command(
     summary = initialize(ledger, node, source._replace(flags=overlay), policy.overlaid(overlay), gid)
 
     warn(summary.warnings)
+    if policy.enforce.devices:
+        warn([fault.line for fault in confinement_faults(ledger)])
     message = f"{path}: the standing policy has {summary.text}"
     if source.file:
         message += f", and follows {source.file}"

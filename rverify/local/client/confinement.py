@@ -5,18 +5,18 @@ Most runs are not confined, so the package `confine` is imported only where it i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rverify.base.errors import UnavailableError
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.own_jobs import OwnJob
 from rverify.local.ledger.submission import Submission
+from rverify.local.store.directory import StateDirectory
 from rverify.local.store.policy_file import PolicyFollower
+from rverify.local.store.rules import Rules
 from rverify.placement.model.policy import Policy
 from rverify.topology.drivers.confinement import own_confinement
 from rverify.topology.drivers.query import cancel_prefetch
-from rverify.topology.model import Gpu
 
 if TYPE_CHECKING:
     from rverify.local.confine.plan import Plan
@@ -39,40 +39,33 @@ def plan_for(client: QueueClient, own: OwnJob) -> Plan | None:
     return plan_confinement(own.id, grant.gpus, topology, env, is_this_machine=health.recognizes(topology))
 
 
-def require_can_be_confined(client: QueueClient) -> None:
+def require_can_be_confined(client: QueueClient, *, with_trial: bool = True) -> None:
     """Raise UnavailableError if the caller's jobs are to be confined, and cannot be.
 
     Call it before the first submission, so that such a job neither waits nor preempts another for nothing.
+    Without `with_trial`, which costs a fork, the namespaces are tried only if a sysctl is against them.
     """
     submission = client.submission
-    if not _is_confined(_stored_policy(client), submission):
+    if not _is_confined(stored_policy(client.ledger.directory, submission.enclosing_rules), submission):
         return
+    from rverify.local.confine.namespaces import why_sysctls_forbid
+    from rverify.local.confine.plan import why_files_are_unknown, why_no_namespaces
+
     health = client.ledger.health
     topology = health.live_topology(submission.node.topology)
     need = submission.template.request.need
-    candidates = [gpu for gpu in topology.gpus if need.gpus and need.gpu_mask >> gpu.id & 1]
-    if cause := why_not_confinable(candidates, is_this_machine=health.recognizes(topology)):
+    candidates = [gpu for gpu in topology.gpus if need.gpus and need.gpu_mask & (1 << gpu.id)]
+    causes = why_files_are_unknown(candidates, is_this_machine=health.recognizes(topology))
+    if causes and len(causes) == len(candidates):
+        raise UnavailableError(refusal("the job", causes[min(causes)]))
+    if (with_trial or why_sysctls_forbid()) and (cause := why_no_namespaces()):
         raise UnavailableError(refusal("the job", cause))
 
 
-def why_not_confinable(gpus: Sequence[Gpu], *, is_this_machine: bool) -> str | None:
-    """Return why this process could confine no job that runs on any of these GPUs, or None if it could."""
-    from rverify.local.confine.namespaces import ConfinementError
-    from rverify.local.confine.plan import require_files, require_namespaces
-
-    causes = []
-    for gpu in gpus:
-        try:
-            require_files(gpu, is_this_machine=is_this_machine)
-        except ConfinementError as error:
-            causes.append(str(error))
-    if causes and len(causes) == len(gpus):
-        return causes[0]
-    try:
-        require_namespaces()
-    except ConfinementError as error:
-        return str(error)
-    return None
+def stored_policy(directory: StateDirectory, for_new_ledger: Rules | None = None) -> Policy:
+    """Return a state directory's policy, with any edit of its file. This takes no lock."""
+    rules = directory.json_files.read_setup().rules or for_new_ledger
+    return PolicyFollower().refresh(rules, directory.layout).policy if rules else Policy()
 
 
 def refusal(job: str, cause: object) -> str:
@@ -101,10 +94,3 @@ def reach_gpus_outside_job() -> None:
 def _is_confined(in_force: Policy, submission: Submission) -> bool:
     """Return whether a job is to be confined. The caller's --policy can ask for that, but cannot prevent it."""
     return in_force.enforce.devices or (submission.policy is not None and submission.policy.whole.enforce.devices)
-
-
-def _stored_policy(client: QueueClient) -> Policy:
-    """Return the state directory's policy, with any edit of its file. This takes no lock."""
-    directory = client.ledger.directory
-    rules = directory.json_files.read_setup().rules or client.submission.enclosing_rules
-    return PolicyFollower().refresh(rules, directory.layout).policy if rules else Policy()

@@ -34,14 +34,13 @@ class Plan(NamedTuple):
 def plan_confinement(
     job_id: str, gpu_ids: Iterable[int], topology: Topology, env: Mapping[str, str], *, is_this_machine: bool
 ) -> Plan:
-    """Return the plan for a job with these GPUs. Raise ConfinementError if the files of one are not known.
-
-    is_this_machine: a driver has confirmed the topology. Without that, the files that it records must be there.
-    """
+    """Return the plan for a job with these GPUs. Raise ConfinementError if `why_files_are_unknown` names one."""
     gpus = [topology.gpu(gpu_id) for gpu_id in gpu_ids]
+    if causes := why_files_are_unknown(gpus, is_this_machine=is_this_machine):
+        raise ConfinementError(causes[min(causes)])
     files: set[str] = set()
     for gpu in gpus:
-        files |= require_files(gpu, is_this_machine=is_this_machine)
+        files |= gpu_files.compute_files(gpu)
         files |= gpu_files.graphics_files(gpu)
     cards = {gpu.pci for gpu in gpus}
     neighbours = [gpu for gpu in topology.gpus if gpu.pci in cards and gpu not in gpus]
@@ -52,21 +51,26 @@ def plan_confinement(
     return Plan(kept, IdSet(gpu.id for gpu in accessible), Confinement.of(job_id, accessible, env))
 
 
-def require_files(gpu: Gpu, *, is_this_machine: bool) -> frozenset[str]:
-    """Return the files by which a runtime computes on a GPU. Raise ConfinementError if they are not known."""
-    files = gpu_files.compute_files(gpu)
-    if is_this_machine and (files or gpu_files.is_on_chip(gpu)):
-        return files
-    missing = sorted(path for path in files if not gpu_files.exists(path))
-    if files and not missing:
-        return files
-    cause = f"this machine has no /dev/{missing[0]} for" if missing else "no driver names the device files of"
-    cure = "Load its driver, and use this machine's own topology; see: rverify doctor"
-    raise ConfinementError(f"{cause} {gpu.describe()}. {cure}")
+def why_files_are_unknown(gpus: Iterable[Gpu], *, is_this_machine: bool) -> dict[int, str]:
+    """Return the cause and the cure for each of these GPUs whose device files are not known, by its id.
+
+    is_this_machine: a driver has confirmed the topology. Without that, the files that it records must be there.
+    """
+    cure = "Load its driver, and use this machine's own topology"
+    causes = {}
+    for gpu in gpus:
+        files = gpu_files.compute_files(gpu)
+        if is_this_machine and (files or gpu_files.is_on_chip(gpu)):
+            continue
+        if not files:
+            causes[gpu.id] = f"no driver names the device files of {gpu.describe()}. {cure}"
+        elif missing := [path for path in sorted(files) if not gpu_files.exists(path)]:
+            causes[gpu.id] = f"this machine has no /dev/{missing[0]} for {gpu.describe()}. {cure}"
+    return causes
 
 
-def require_namespaces() -> None:
-    """Raise ConfinementError unless this process could make a private /dev. A fork tries, and this one is unchanged."""
+def why_no_namespaces() -> str | None:
+    """Return why this process could not make a private /dev, and the cure, or None if it could. A fork tries it."""
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
@@ -79,11 +83,10 @@ def require_namespaces() -> None:
             os._exit(0)
     os.close(writer)
     with open(reader, "rb") as pipe:
-        failure = pipe.read()
+        cause = os.fsdecode(pipe.read())
     with contextlib.suppress(ChildProcessError):  # the caller ignores SIGCHLD
         os.waitpid(pid, 0)
-    if failure:
-        raise ConfinementError(os.fsdecode(failure))
+    return cause or None
 
 
 def leave_confinement() -> None:

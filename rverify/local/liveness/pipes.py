@@ -15,11 +15,12 @@ import fcntl
 import os
 import select
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rverify.base.atomic import create_file, discard_file
 from rverify.base.files import read_regular
+from rverify.base.user_namespace import is_masked, uid_as_shown
 from rverify.local.liveness.job_ids import JOB_ID
 from rverify.local.system.files import list_folder, move_to_high_descriptor
 from rverify.local.system.processes import Process
@@ -85,9 +86,15 @@ class JobPipe:
 
 
 class JobPipes:
-    """The pipes of one state directory, as any of its callers sees them."""
+    """The pipes of one state directory, as any of its callers sees them.
 
-    def __init__(self, folder: Path, is_shared: bool) -> None:
+    `user_on_record` gives a job's user where a user namespace masks the owner of its pipe.
+    """
+
+    def __init__(
+        self, folder: Path, is_shared: bool, user_on_record: Callable[[str], int | None] | None = None
+    ) -> None:
+        self._user_on_record = user_on_record
         self._folder = str(folder)
         self._mode = GROUP_PIPE_MODE if is_shared else 0o600
 
@@ -102,9 +109,11 @@ class JobPipes:
     def user_of(self, job_id: str) -> int | None:
         """Return the uid that owns a job's pipe, or None if there is no pipe."""
         try:
-            return os.lstat(self._pipe_path(job_id)).st_uid
+            shown = os.lstat(self._pipe_path(job_id)).st_uid
         except OSError:
             return None
+        recorded = self._user_on_record(job_id) if self._user_on_record and is_masked(shown) else None
+        return recorded if recorded is not None and uid_as_shown(recorded) == shown else shown
 
     def is_held(self, job_id: str) -> bool:
         """Return whether a process holds a job's pipe, or one of the processes that are listed beside it is alive."""
