@@ -13,6 +13,7 @@ from rverify.local.confine.namespaces import why_sysctls_forbid
 from rverify.local.confine.plan import why_files_are_unknown, why_no_namespaces
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.store.directory import StateDirectory
+from rverify.placement.allocate.node.node_types import NodeType
 from rverify.rspec.idset import IdSet
 from rverify.topology.model import OK
 from rverify.verify.diagnosis import CheckResult
@@ -44,7 +45,9 @@ def confinement_faults(ledger: Ledger) -> Sequence[Fault]:
     health = ledger.health
     health.refresh(node.topology)
     topology = health.live_topology(node.topology)
-    gpus = [gpu for gpu in topology.gpus if gpu.state == OK and not gpu.display_only]
+    offered = NodeType.of(node.node, stored_policy(ledger.directory)).gpus
+    enabled = {each.gpu.id for each in offered if each.enabled}
+    gpus = [gpu for gpu in topology.gpus if gpu.id in enabled and gpu.state == OK]
     causes = why_files_are_unknown(gpus, is_this_machine=health.recognizes(topology))
     if not causes:
         return []

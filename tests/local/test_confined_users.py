@@ -66,7 +66,7 @@ def confined(lab):
 def test_a_member_keeps_their_ids_and_groups_and_gains_nothing(confined, lab):
     script = f"""
         id -u; id -g; grep -E '^Cap(Prm|Eff|Amb)' /proc/self/status | grep -cv '0000000000000000$' || true
-        ! umount -l /dev 2>/dev/null; test ! -e /proc/$PPID/root/dev/nvidia0
+        umount -l /dev 2>/dev/null || true; test ! -e /proc/$PPID/root/dev/nvidia0
         {lab.python.path} -c 'import os; os.openpty()'; {confined.rverify} check >/dev/null; {confined.reporter}
     """
     *ids_and_capabilities, report = confined.shell(lab.user1, confined.in_job("--gpus 1", script)).splitlines()

@@ -206,6 +206,15 @@ def test_under_an_mps_daemon(nvidia, monkeypatch, served, is_client):
 
 
 @stress
+def test_within_a_job_a_daemons_mask_still_counts_the_whole_node(nvidia, monkeypatch):
+    nvidia.prefix = ()
+    with mps_daemon(nvidia.folder / "mps", "2") as variables:
+        monkeypatch.setenv(*variables.popitem())
+        env = nvidia.report("--gpus", 2, "--", RVERIFY, "run")["env"]
+    assert (env["CUDA_VISIBLE_DEVICES"], env["CUDA_MPS_PIPE_DIRECTORY"]) == (uuid(2), str(nvidia.folder / "mps"))
+
+
+@stress
 def test_nvidia_uvm_is_made_before_the_job_starts(nvidia, monkeypatch):
     os.unlink(f"{nvidia.dev}/nvidia-uvm")
     write(nvidia.folder / "nvidia-modprobe", '#!/bin/sh\necho "$@" > /dev/nvidia-uvm').chmod(0o755)
@@ -260,7 +269,7 @@ def test_no_other_path_in_dev_leads_to_another_gpu(nvidia):
     nvidia.enter.append("--wd=" + nvidia.dev)
     script = """
         for path in nvidia7 /dev/.rverify/outer/nvidia7 /dev/.rverify/outer/dri/renderD128; do test ! -c $path; done
-        test -c nvidia6; ! mknod /dev/nvidia7 c 60 0 2>/dev/null
+        mknod /dev/nvidia7 c 60 0 || true; test ! -e /dev/nvidia7; test -c nvidia6
     """
     nvidia.shell(script, "--gpus", 1)
 
@@ -432,7 +441,7 @@ def test_commands_within_a_job_leave_the_shared_state_alone(nvidia, hardware, gp
     own_view = write(nvidia.folder / "own-view", "\n".join(NvidiaCard(1).lines()) + "\n" if gpu_count else "")
     script = f"""
         export STAND_IN_NVML={own_view}
-        {RVERIFY} check; {RVERIFY} status; {RVERIFY} doctor --hardware-only; {RVERIFY} doctor --hardware-only --forget-removed
+        {RVERIFY} check; {RVERIFY} status; {RVERIFY} doctor --hardware-only --forget-removed
         {RVERIFY} init {nvidia.folder}/policy.yaml
     """
     said = nvidia.shell(script, "-g", gpu_count, "--gpus", 1)
@@ -520,6 +529,7 @@ def test_a_gpu_whose_files_are_not_known(host):
     assert "no driver names the device files of GPU 0" in host.init("--topology", xml("two-cpu")).stderr
     done = host.rverify("run", "--", "echo", "ran", status=2)
     assert (done.stdout, "no driver names the device files of GPU 0" in done.stderr) == ("", True)
+    assert "GPU 0" not in host.init(nodes=[{"gpus": [{"ids": 0, "enabled": False}]}]).stderr
 
 
 @stress

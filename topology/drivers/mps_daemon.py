@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rverify.topology.drivers import kernel, processes
+from rverify.topology.drivers.confinement import own_confinement
 
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 DEFAULT_PIPE_DIRECTORY = "/tmp/nvidia-mps"
@@ -90,13 +91,21 @@ def find_daemon(env: Mapping[str, str]) -> Daemon | None:
     if _MASK not in environment:
         return Daemon(directory, is_readable=True)
     entries = tuple(entry.strip() for entry in environment[_MASK].split(","))
-    is_in_our_cgroup = _job_cgroups(pid) == _job_cgroups(os.getpid())
+    is_in_our_cgroup = _job_cgroups(pid) == _job_cgroups(os.getpid()) and not _is_outside_confinement(pid)
     return Daemon(directory, is_readable=True, mask=entries, is_in_our_cgroup=is_in_our_cgroup)
 
 
 def _job_cgroups(pid: int) -> list[str]:
     """Return a process's cgroups, without the part that differs among the steps of one Slurm job."""
     return [line.partition("/step_")[0] for line in processes.cgroups(pid)]
+
+
+def _is_outside_confinement(pid: int) -> bool:
+    """Return whether the caller is in a confined job, and that process has another /dev, with other GPUs."""
+    try:
+        return own_confinement() is not None and not os.path.samefile(f"/proc/{pid}/root/dev", "/dev")
+    except OSError:
+        return True
 
 
 def _names_card(entry: str, index: int, uuid: str | None) -> bool:
