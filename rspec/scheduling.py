@@ -10,6 +10,7 @@
 
 Flux rejects a GPU that is in two jobs' `R_lite`, so a shared GPU (one with `sessions`) is listed only here. A whole GPU
 is listed in both. Keys without a value are left out, and so is the whole record when a job holds only cores.
+Flux's job manager removes `scheduling` from the R that it passes on, so only the R in the KVS has the record.
 
 If a job has a node whole but some of its GPUs are out of service, the node's entry also has
 `"missing": [{"id": 1, "reason": "drained: ECC errors"}]`.

@@ -96,8 +96,9 @@ def has_policy(flux_config: Mapping[str, Any]) -> bool:
 
 
 def uses_device_cgroups(flux_config: Mapping[str, Any]) -> bool:
-    """Return whether Flux confines each job to its own devices."""
-    return bool(flux_config.get("exec", {}).get("sdexec-constrain-resources"))
+    """Return whether Flux confines each job to its own devices. Under any other service, 0.88 ignores the setting."""
+    table = flux_config.get("exec", {})
+    return bool(table.get("sdexec-constrain-resources")) and table.get("service") == "sdexec"
 
 
 def validated_policy(config: Config, timeout: float = VALIDATION_TIMEOUT_SECONDS) -> dict[str, Any] | None:

@@ -118,6 +118,4 @@ def test_a_constrained_instance_counts_within_the_allocation(start):
     nested = "flux submit -g1 --wait-event=start sleep 99 >&2; flux run -g1 printenv CUDA_VISIBLE_DEVICES"
     unset = "--env=-FLUX_EXEC_CONSTRAINED_RESOURCES"
     assert flux.flux("alloc", "-n2", "-g1", unset, "sh", "-c", nested) == "1"
-    assert (
-        "device cgroup would deny it" in flux.run("flux", "run", "-g1", "--gpu-sessions=1", "true", check=False).stderr
-    )
+    assert masks(flux, "-g1", "--gpu-sessions=1") == ["0"]

@@ -139,8 +139,7 @@ def test_flux_install(start, tmp_path):
 
 
 def test_an_installed_rverify_supplies_the_device_mapper(start, tmp_path):
-    """job-exec is left out, because it takes this setting only under systemd."""
-    options = ["--conf=exec.sdexec-constrain-resources=true", "--conf=modules.job-exec.disabled=true"]
+    options = ["--conf=exec.sdexec-constrain-resources=true"]
     flux = start("two-socket", plugins=False, env=installed(tmp_path), options=options)
     flux.flux("module", "load", "sdexec-mapper")
     listed = flux.flux("python", "-c", "import flux; print(flux.Flux().rpc('module.list').get_str())")

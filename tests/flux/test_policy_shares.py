@@ -88,11 +88,3 @@ def test_sessions_of_memory_follow_the_policy_and_survive_a_reload(start, tmp_pa
     flux.end(second)
     flux.started(fourth)
     assert flux.sessions()[0] == 18
-
-
-def test_under_device_cgroups_a_job_takes_whole_gpus_whatever_the_default(start):
-    options = ["--conf=exec.sdexec-constrain-resources=true", "--conf=modules.job-exec.disabled=true"]
-    flux = start("two-socket", policy=limits(4, default_sessions=1), options=options)
-    job = flux.submit("--wait-event=alloc", "-g1")
-    assert whole_gpus(flux, job) == "0"
-    assert whole_gpus(flux, flux.submit("--wait-event=alloc", "-g1", "--gpu-shared")) == "1"

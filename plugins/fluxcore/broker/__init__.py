@@ -10,6 +10,7 @@
     health.py         a process that monitors the GPUs
     takeover.py       drains nodes and starts the drain service, when sched-rverify is not loaded
     device_mapper.py  picks the device files of a job's GPUs, under device cgroups
+    mapper_module.py  records whether that mapper is in force
 
 A broker's start waits for these imports, so code that only some instances need is imported where it is used.
 """

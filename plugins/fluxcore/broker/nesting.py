@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from rverify.plugins.fluxcore.gpu_properties import without_gpu_properties
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.rspec.resource_set import Holding, ResourceSet, group_ranks
@@ -28,8 +29,12 @@ class Nesting:
     """A child instance within its job. `broker_hosts` has the host name of each of the child's ranks, in order."""
 
     def __init__(self, job_r: ResourceSet, broker_hosts: Hostlist) -> None:
-        # The site's `scheduling` stays. rverify's record does not, because a scheduler would copy it to each job.
-        self._job_r = replace(job_r.with_shared_gpus(), scheduling=without_share(job_r.scheduling))
+        # The site's `scheduling` and properties stay. rverify's do not, since a scheduler would copy them to each job.
+        self._job_r = replace(
+            job_r.with_shared_gpus(),
+            scheduling=without_share(job_r.scheduling),
+            properties=without_gpu_properties(job_r.properties),
+        )
         self._job_share = read_share(job_r.scheduling, job_r.hosts)
         self._size = len(broker_hosts)
         # None in the usual case of one broker on each node, which then needs no table.

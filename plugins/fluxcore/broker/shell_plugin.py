@@ -9,6 +9,7 @@ The files lie beside the broker's socket, and are named after it:
     SOCKET.rverify-register.lua   a copy of parts/register.lua
     SOCKET.rverify-initrc.lua     the instance's new shell initrc: it runs the plugin, and then the site's initrc
     SOCKET.rverify-gpus-out.lua   the GPUs that are out of service under another scheduler (drains/shell_lists.py)
+    SOCKET.rverify-mapper         whether the device mapper opens shared GPUs (mapper_state.py)
 """
 
 from __future__ import annotations
@@ -24,17 +25,20 @@ from rverify.binding import fabrics, runtimes
 from rverify.binding.mps_masks import can_be_renumbered
 from rverify.binding.nics import NicChooser, candidate_nics
 from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE
+from rverify.plugins.fluxcore import gpu_properties
 from rverify.plugins.fluxcore.broker_info import TASK_GPUS_VARIABLE, WITHHELD_GPUS_VARIABLE, BrokerInfo
 from rverify.plugins.fluxcore.config import PYTHON_VARIABLE
 from rverify.plugins.fluxcore.load_paths import LOAD_DIR, LOAD_DIR_MARKER, SEARCH_PATHS
+from rverify.plugins.fluxcore.mapper_state import NOT_OUR_MODULE, mapper_state_path
 from rverify.topology.drivers import kernel, mps_daemon
-from rverify.topology.model import Topology
+from rverify.topology.model import Gpu, Topology
 
 _INITRC_ATTRIBUTE = "conf.shell_initrc"
 # The files of load/shell/parts that become Lua modules: NAME.lua is `require "rverify.NAME"`.
 _LUA_MODULES = (
     "util",
     "holding",
+    "device_cgroup",
     "missing_gpus",
     "withheld_gpus",
     "task_cores",
@@ -61,6 +65,7 @@ def write_plugin(uri: str, topology: Topology, info: BrokerInfo) -> None:
     loaders["node"] = f"function() return {to_lua(node_table(topology, info))} end"
     loaders["register_file"] = f"function() return {to_lua(register_path)} end"
     loaders["gpus_out_file"] = f"function() return {to_lua(gpus_out_path(uri))} end"
+    loaders["mapper_state_file"] = f"function() return {to_lua(mapper_state_path(uri))} end"
     lines = [f'package.preload["rverify.{name}"] = {loader}' for name, loader in loaders.items()]
     lines.append('require "rverify.plugin"\n')
     write_atomic(_script_path(uri, "plugin"), "\n".join(lines), 0o644)
@@ -117,6 +122,7 @@ def node_table(topology: Topology, info: BrokerInfo) -> dict[str, object]:
         "cores": [{"id": core.id, "pus": list(core.pus), "branch": core.branch} for core in cores],
         "simulated": info.simulated,
         "constrained": info.constrained,
+        "mapper": {"property_prefix": gpu_properties.PREFIX, "not_our_module": NOT_OUR_MODULE},
         "accessible": info.accessible,
         "accessible_variable": ACCESSIBLE_VARIABLE,
         "task_gpus_variable": TASK_GPUS_VARIABLE,
@@ -143,6 +149,7 @@ def _gpu_tables(topology: Topology, info: BrokerInfo) -> list[dict[str, object]]
                 "required_uuid": required_uuids.get(gpu.id),  # set where an index would be ambiguous
                 "instance_share": instance_shares.get(info.id_in_r(gpu.id)),  # set if this instance only shares it
                 "is_mig": gpu.is_mig,
+                "same_device_files": _ids_with_same_files(gpu, info.node or topology),
                 "finding": gpu.finding,  # set if it is lost or unhealthy
                 # Ever larger sets of cores around the GPU, nearest first, short of the whole node.
                 "core_sets": [dict.fromkeys(cores, True) for cores in topology.cores_by_distance(gpu.id)[:-1]],
@@ -151,6 +158,13 @@ def _gpu_tables(topology: Topology, info: BrokerInfo) -> list[dict[str, object]]
             }
         )
     return tables
+
+
+def _ids_with_same_files(gpu: Gpu, node: Topology) -> list[int]:
+    """Return the GPUs that a device cgroup opens when it opens this one: itself, or all tiles of its Intel card."""
+    if gpu.vendor != "intel" or gpu.partition is None:
+        return [gpu.id]
+    return sorted({gpu.id, *(tile.id for tile in node.gpus if tile.pci == gpu.pci)})
 
 
 def _mps_table() -> dict[str, str]:

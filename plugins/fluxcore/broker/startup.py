@@ -38,6 +38,7 @@ from rverify.plugins.fluxcore.broker.verification import verify_rank
 from rverify.plugins.fluxcore.broker.withheld import store_withheld
 from rverify.plugins.fluxcore.broker_info import BrokerInfo, read_broker_info, rundir_path, write_broker_info
 from rverify.plugins.fluxcore.config import Config, has_policy, read_config, uses_device_cgroups
+from rverify.plugins.fluxcore.mapper_state import remove_mapper_state
 from rverify.plugins.fluxcore.rpc import current_r
 from rverify.plugins.fluxcore.topology_store import publish_topology
 from rverify.rspec.hostlist import Hostlist
@@ -84,6 +85,7 @@ class Startup:
     def prepare(self) -> None:
         """Find the broker's resources, and write a child's restricted XML. None of Flux's modules is loaded yet."""
         settings = self._settings
+        remove_mapper_state(self._uri)  # a broker that was killed may have left it in this rundir
         if self._is_child and self._rank == 0:
             self._parent_policy = _ask_for_policy(self._parent)
         if self._is_child and _is_restricted_xml(self._original_xml_file):

@@ -198,7 +198,7 @@ class AllocRequests:
                 self._driver.apply(commands.SetEnd(job.id, instance_r.expiration))
             request = self._open.pop(job.id)
             self._to_annotate.pop(job.id, None)
-            r = job_r(self._engine, instance_r, self._engine.running[job.id]).to_dict()
+            r = job_r(self._engine, instance_r, self._engine.running[job.id], self._admission.constrained).to_dict()
             r_by_key[f"{request.flux_id.kvs}.R"] = r
 
             annotations: dict[str, str | None] = {"resource_summary": resource_summary(job)}

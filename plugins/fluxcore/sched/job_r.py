@@ -2,6 +2,7 @@
 
 A job's cores and whole GPUs go in `R_lite`. All else that it holds goes in a record under `R.scheduling`, which
 rspec/scheduling.py describes. A shared GPU is listed only there: Flux refuses a GPU in the `R_lite` of two jobs.
+Under device cgroups it is named in R's properties too, for the device mapper (gpu_properties.py).
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from rverify.placement.model.request import Grant, Need, Request
 from rverify.placement.report.locality import locality_of
 from rverify.placement.report.missing_gpus import missing_gpus
 from rverify.placement.schedule.view import EngineView
+from rverify.plugins.fluxcore import gpu_properties
 from rverify.plugins.fluxcore.job_shares import gpu_shares, job_share_of
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
@@ -34,8 +36,8 @@ _CoresAndGpus = tuple[IdSet, tuple[int, ...]]  # a dict key that is cheap to mak
 # From a job to its R.
 
 
-def job_r(engine: EngineView, instance_r: ResourceSet, job: Job) -> ResourceSet:
-    """Return the R of a job that the engine has started."""
+def job_r(engine: EngineView, instance_r: ResourceSet, job: Job, constrained: bool = False) -> ResourceSet:
+    """Return the R of a job that the engine has started. `constrained` says that it will run in device cgroups."""
     grants = job.grants
     need = job.request.need
     groups = []
@@ -47,11 +49,15 @@ def job_r(engine: EngineView, instance_r: ResourceSet, job: Job) -> ResourceSet:
     if need.type or job.affinity or any(node.gpus or node.resources or node.missing for node in nodes):
         record = JobShare(nodes, need.type, job.affinity, need.resource, job.request.max_hca).to_dict()
 
+    properties = _job_properties(instance_r, grants)
+    if constrained:
+        properties.update(gpu_properties.properties_of({grant.rank: _shared_gpus(grant) for grant in grants}))
+
     slot_count = job.slots_per_node * sum(grant.slots for grant in grants)
     return ResourceSet(
         tuple(groups),
         Hostlist(grant.host for grant in grants),
-        _job_properties(instance_r, grants),
+        properties,
         job.start or 0,
         job.end or 0,
         with_share(instance_r.scheduling, record),
@@ -97,6 +103,11 @@ def _ranks_by_resources(grants: Sequence[Grant], with_shared_gpus: bool) -> dict
         gpus = tuple([share.id for share in grant.shares if with_shared_gpus or _is_whole(share, grant.need)])
         ranks.setdefault((grant.cores, gpus), []).append(grant.rank)
     return ranks
+
+
+def _shared_gpus(grant: Grant) -> list[int]:
+    """Return the GPUs of a grant that stay out of `R_lite`."""
+    return [share.id for share in grant.shares if not _is_whole(share, grant.need)]
 
 
 def _is_whole(share: GpuShare, need: Need) -> bool:

@@ -85,7 +85,7 @@ class Scheduler:
 
         self.children = ChildInstances(handle, self.engine)
         self.gpu_readings = GpuReadings(handle, self.engine, self.job_watch, self._on_readings)
-        self.admission = Admission(self.engine, policy_source)
+        self.admission = Admission(handle, self.engine, policy_source)
         self._preemptions = Preemptions(handle, self._driver, policy_source, self.admission)
         self._estimator = StartEstimator(handle, self.engine, self._annotation_timer.request)
         self.housekeeping = Housekeeping(handle, self._annotation_timer.request)

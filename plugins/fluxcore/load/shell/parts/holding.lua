@@ -27,8 +27,8 @@ end
 
 -- Return the table that the other modules call `held`. `info` is shell.info, and `rank` is shell.rankinfo.
 --   gpus              the job's entries of node.gpus in id order, each with its `share` from R.scheduling, or {}
+--   allocated_gpus    the same, but this list keeps any GPU that withheld_gpus.lua takes out of `gpus`
 --   is_shared         whether the job shares its GPUs with others
---   whole_ids         the node's ids of the GPUs that it holds whole
 --   r_lite_ids        the ids in R_lite
 --   unknown_id        an id in R that the node's topology lacks, if there is any
 --   gpus_per_slot     from the jobspec, or nil
@@ -40,7 +40,6 @@ return function(node, info, rank)
     local held = {
         gpus = {},
         is_shared = false,
-        whole_ids = {},
         r_lite_ids = util.parse_idset(children.gpu),
         gpus_per_slot = gpus_per_slot(info.jobspec.resources),
         -- The shell trims a spare slot from its rankinfo, but not from R.
@@ -51,9 +50,10 @@ return function(node, info, rank)
     local shares = {} -- by the id in R
     for _, id in ipairs(held.r_lite_ids) do shares[id] = {} end
     for _, share in ipairs(util.recorded_node(info, rank).gpus or {}) do
-        -- A whole GPU that is not in R_lite is from the record of an enclosing job.
-        if share.sessions or shares[share.id] then shares[share.id] = share end
-        if share.sessions then held.is_shared = true end
+        -- The record is an enclosing job's if it has a whole GPU that is not in R_lite, or if this job asks for none.
+        local is_own_share = share.sessions and held.gpus_per_slot
+        if is_own_share or shares[share.id] then shares[share.id] = share end
+        if is_own_share then held.is_shared = true end
     end
 
     local slots_on_gpus = 0 -- a slot counts once on each of its GPUs
@@ -61,11 +61,11 @@ return function(node, info, rank)
         local share = shares[gpu.id_in_r]
         if share then
             table.insert(held.gpus, setmetatable({ share = share }, { __index = gpu }))
-            if not share.sessions then table.insert(held.whole_ids, gpu.id) end
             slots_on_gpus = slots_on_gpus + (share.slots or 1)
             shares[gpu.id_in_r] = nil
         end
     end
+    held.allocated_gpus = held.gpus
     held.unknown_id = next(shares)
     held.slot_count = slots_on_gpus / math.max(held.gpus_per_slot or 1, 1)
     return held

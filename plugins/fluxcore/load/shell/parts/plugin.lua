@@ -16,6 +16,7 @@
 
 local node = require "rverify.node"
 local children = require "rverify.children"
+local device_cgroup = require "rverify.device_cgroup"
 local flux_mask = require "rverify.flux_mask"
 local missing_gpus = require "rverify.missing_gpus"
 local util = require "rverify.util"
@@ -28,11 +29,6 @@ local held -- what the job holds on this node, once that has been read
 local binding -- nil unless rverify sets the job's masks
 local uses_flux_mask = false -- the job has fallen back on Flux's mask
 
-local function in_device_cgroup()
-    local announced = os.getenv("FLUX_EXEC_CONSTRAINED_RESOURCES") or "" -- by Flux after 0.88
-    return node.constrained or (announced ~= "" and announced ~= "0")
-end
-
 -- Return the gpu-affinity option as text. A site's initrc may choose one, but only the user can turn it off.
 local function effective_gpu_affinity()
     local current = shell.options["gpu-affinity"]
@@ -43,7 +39,7 @@ end
 -- Stop setting the job's masks, and say why through `log`. End the job if Flux's mask would select the wrong GPUs.
 local function fall_back_on_flux(cause, log)
     binding = nil
-    if held and not flux_mask.is_sufficient(node, held, in_device_cgroup()) then
+    if held and not flux_mask.is_sufficient(node, held, device_cgroup.confines_job) then
         shell.die(("rverify: %s. Flux's own mask would not select this job's GPUs. See: rverify check"):format(cause))
     end
     uses_flux_mask = held ~= nil
@@ -58,13 +54,13 @@ end
 -- Assign the job's GPUs to its tasks, set the job's variables, and return the binding.
 local function bind_job(info, rank, gpu_affinity)
     local job = {
-        accessible = in_device_cgroup() and held.whole_ids or node.accessible,
+        accessible = device_cgroup.accessible_ids(held),
         max_hca = util.get(info.jobspec, "attributes", "system", "rverify", "max_hca"),
         inherited_env = inherited_env,
         starts_an_instance = children.starts_an_instance(info.jobspec),
     }
     if job.starts_an_instance and children.lacks_the_plugins(node.loading) then
-        job.wants_flux_mask = flux_mask.has_runtime_indexes(node, held, in_device_cgroup())
+        job.wants_flux_mask = flux_mask.has_runtime_indexes(node, held, device_cgroup.confines_job)
     end
     local assign_gpus = require "rverify.assignment"
     local bind = require "rverify.binding"
@@ -76,6 +72,14 @@ local function withhold_gpus(list, info, rank)
     local withhold = require "rverify.withheld_gpus"
     local ids = withhold(list, held, info, rank)
     if #ids > 0 then shell.setenv(node.withheld_gpus_variable, table.concat(ids, ",")) end
+end
+
+-- End a job whose device cgroup denies it a shared GPU. It would start, and find no GPU.
+local function require_access(info, rank)
+    local cause = device_cgroup.why_denied(held, info, rank)
+    if not cause then return end
+    shell.die(("rverify: the job's device cgroup on %s denies it its shared GPU: %s. "
+        .. "Submit it again, with --gpu-exclusive for whole GPUs"):format(rank.name, cause))
 end
 
 local function set_up_job()
@@ -91,20 +95,24 @@ local function set_up_job()
     if shell.getenv(node.withheld_gpus_variable) then shell.unsetenv(node.withheld_gpus_variable) end
     local read_gpus_out = #node.gpus > 0 and loadfile((require "rverify.gpus_out_file"))
     local gpu_affinity = effective_gpu_affinity()
-    if gpu_affinity == "off" and not read_gpus_out then return end
+    if gpu_affinity == "off" and not read_gpus_out and not device_cgroup.confines_job then return end
 
     local read_holding = require "rverify.holding"
     held = read_holding(node, info, rank)
+    require_access(info, rank)
     if read_gpus_out then withhold_gpus(read_gpus_out(), info, rank) end
-    if gpu_affinity == "off" then return end
+    if gpu_affinity == "off" then
+        -- The job gets no mask. But a child instance in it must still know how the runtime counts.
+        if device_cgroup.confines_job and #node.gpus > 0 then
+            shell.setenv(node.accessible_variable, table.concat(device_cgroup.accessible_ids(held), ","))
+        end
+        return
+    end
     for _, gpu in ipairs(held.gpus) do -- it may have become unhealthy since the job was placed
         if gpu.finding then shell.log_error("rverify: " .. gpu.finding) end
     end
 
-    if held.is_shared and in_device_cgroup() then
-        shell.die("rverify: a shared GPU is not in R_lite, so this instance's device cgroup would deny it. "
-            .. "Ask for whole GPUs")
-    elseif held.unknown_id then
+    if held.unknown_id then
         fall_back_on_flux(("GPU %d is allocated but not in this node's topology"):format(held.unknown_id), shell.debug)
     elseif #node.rules.vendors > 0 then
         binding = bind_job(info, rank, gpu_affinity)

@@ -47,7 +47,7 @@ return function(list, held, info, rank)
     for _, gpu in ipairs(held.gpus) do
         if not is_withheld[gpu.id_in_r] then table.insert(gpus, gpu) end
     end
-    -- `whole_ids` stays, since a device cgroup still lets all of R's GPUs through.
+    -- `allocated_gpus` stays, since a device cgroup still lets all of R's GPUs through.
     held.gpus = gpus
     held.r_lite_ids = util.without(held.r_lite_ids, ids)
     if is_withheld[held.unknown_id] then held.unknown_id = nil end

@@ -30,7 +30,7 @@ def _log_errors(consequence: str) -> Iterator[None]:
         print(f"rverify: {consequence}: {type(error).__name__}: {error}", file=sys.stderr)
 
 
-@task("rverify-prepare", needs=["resource"])
+@task("rverify-prepare", before=["sdexec-mapper"], needs=["resource"])
 def prepare(context: Any) -> None:
     """Import rverify, and find the broker's resources. This waits for no task, so it overlaps with Flux's own start."""
     with _log_errors("this broker runs without the plugins"):
@@ -97,7 +97,7 @@ def setup(context: Any) -> None:
     """Fit the tasks to the modules that this Flux has. modprobe calls this before it runs any task."""
     modprobe = context.modprobe
     # modprobe refuses a name that it does not know, and Fluxion is optional.
-    for our_task in (restrict, verify, shutdown):
+    for our_task in (prepare, restrict, verify, shutdown):
         our_task.before = [name for name in our_task.before if modprobe.has_task(name)]
         our_task.after = [name for name in our_task.after if modprobe.has_task(name)]
 
@@ -113,7 +113,9 @@ def setup(context: Any) -> None:
             _add_fallback(modprobe.get_task(SCHEDULER))
 
     with _log_errors("device cgroups are left to Flux's own mapper"):
-        if context.conf_get("exec.sdexec-constrain-resources") and not context.dry_run:
+        # Under systemd, a reload of the configuration can turn device cgroups on later.
+        may_load_mapper = context.conf_get("exec.sdexec-constrain-resources") or context.conf_get("systemd.enable")
+        if may_load_mapper and not context.dry_run:
             # Put our sdexec-mapper.py ahead of Flux's. The scheduler is then found here too, and not through its stub
             # from `rverify flux install`. So pass on rverify's Python, which that stub would have named.
             module_path = f"{os.path.join(LOAD_DIR, 'modules')}:{context.getenv('FLUX_MODULE_PATH', '')}"
