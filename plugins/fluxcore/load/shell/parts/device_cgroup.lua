@@ -48,7 +48,7 @@ function device_cgroup.why_denied(held, info, rank)
             local property = node.mapper.property_prefix .. util.integer_text(gpu.id_in_r)
             local ranks = util.get(info.R, "execution", "properties", property) or ""
             if not util.idset_contains(ranks, rank.broker_rank) then
-                return "the job was placed before device cgroups were turned on"
+                return ("its R lacks %s, as if it was placed before device cgroups were turned on"):format(property)
             end
         end
     end

@@ -47,11 +47,13 @@ return function(node, info, rank)
         is_slot_per_task = shell.options["per-resource"] == nil,
     }
 
+    -- Another scheduler, in a child instance, passes the enclosing job's record on to every job. So a whole GPU counts
+    -- only if it is in R_lite, and a shared one only if the job asks for GPUs, or an admin has written its R.
+    local may_share = held.gpus_per_slot or util.get(info.jobspec, "attributes", "system", "alloc-bypass")
     local shares = {} -- by the id in R
     for _, id in ipairs(held.r_lite_ids) do shares[id] = {} end
     for _, share in ipairs(util.recorded_node(info, rank).gpus or {}) do
-        -- The record is an enclosing job's if it has a whole GPU that is not in R_lite, or if this job asks for none.
-        local is_own_share = share.sessions and held.gpus_per_slot
+        local is_own_share = share.sessions and may_share
         if is_own_share or shares[share.id] then shares[share.id] = share end
         if is_own_share then held.is_shared = true end
     end
