@@ -26,8 +26,8 @@ from rverify.rspec.idset import IdSet
 class Enforcer:
     """The GPUs to protect, and what has been done about them.
 
-    `load_time` is when sched-rverify was last loaded. What is out of service already counts as having been so since
-    `start_time`.
+    `load_time` is when sched-rverify was last loaded. A GPU that is out of service already counts as having gone out
+    at `start_time`.
     """
 
     def __init__(self, handle: Any, load_time: float, start_time: float) -> None:

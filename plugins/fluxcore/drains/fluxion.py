@@ -56,7 +56,7 @@ class FluxionMarks:
         return self._watch is not None and self._watch.is_loaded
 
     def attach(self) -> None:
-        """Find out whether Fluxion is loaded, unless a load of it is being watched."""
+        """Start watching Fluxion if it is loaded. Do nothing while the load that is being watched lasts."""
         if self._watch:
             if not self._watch.has_ended:
                 return
@@ -109,7 +109,8 @@ class FluxionMarks:
         is found through its first core instead.
         """
         names = {PurePosixPath(vertex.path).name for vertex in vertices}
-        names = {name for name in names if re.fullmatch("gpu[0-9]+", name)}  # a site's own may be as many as its GPUs
+        # Keep the query short: a site's own graph may give every GPU of the cluster a different name.
+        names = {name for name in names if re.fullmatch("gpu[0-9]+", name)}
         up = set(map(_path_of, self._find(f"status=up and names={','.join(['core0', *names])}")))
         asked_for = [vertex for vertex in vertices if PurePosixPath(vertex.path).name in names]
         return {vertex.path for vertex in asked_for if vertex.node_path in up and vertex.path not in up}

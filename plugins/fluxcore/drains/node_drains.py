@@ -103,7 +103,7 @@ def drain_history(handle: Any) -> DrainHistory:
             drained_by_us |= ranks
         else:
             history.other_reasons.update(dict.fromkeys(ranks, reason))
-            if context.get("overwrite"):  # lifting this drain is then no verdict on ours
+            if context.get("overwrite"):  # their drain replaces ours, so an undrain no longer overrules us
                 drained_by_us -= ranks
         # We overwrite another's reason only when `rverify undrain` ends their drain of a node that needs ours.
         if event["name"] == "undrain" or (is_ours(reason) and context.get("overwrite")):

@@ -1,6 +1,6 @@
 """The drain service's process: its life, and the requests that it serves (see protocol.py).
 
-It belongs to one load of sched-rverify, or to the time before the first, and exits when kvs.LOADED shows a newer one.
+A service runs until sched-rverify next loads, which it sees from a newer time in kvs.LOADED.
 Flux lets only the instance's owner send a request, unless its handler allows guests.
 """
 
@@ -73,7 +73,7 @@ def main() -> None:
             return
         if not isinstance(error, FileExistsError):
             handle.log(syslog.LOG_ERR, f"rverify: the drain service has failed: {error!r}")
-        elif stored.load_time(handle) != float(load_time):  # the name is a later service's, and not an earlier one's
+        elif stored.load_time(handle) != float(load_time):  # a later service has the name, so this one is not needed
             return
         sys.exit(1)
 

@@ -105,7 +105,7 @@ class Catalog:
         return jobs
 
     def _jobs_of_placeholders(self, placeholders: Sequence[FluxJob]) -> list[Job]:
-        # Ask first who lives, and list afterwards. The listing then has all that a submitter which is gone submitted.
+        # Check the submitters before listing the jobs. If one has exited, the listing then has every job of its own.
         has_submitter = {job.id: self._has_submitter(job) for job in placeholders}
         current = {job.id: job for job in placeholders}
         members = defaultdict(list)
@@ -150,7 +150,7 @@ class Catalog:
         return self.flux_jobs.with_records(entries)
 
     def _with_interruptions(self, jobs: Sequence[Job]) -> list[Job]:
-        """Return the jobs, with the state `interrupted` for just those that were lost and are still wanted."""
+        """Correct the jobs' states: `interrupted` behind an interrupted job, and `cancelled` once the user gives up."""
         jobs = [self._marked_if_lost(job) for job in jobs]
         if not any(job.row.state == "interrupted" for job in with_lines(jobs)):
             return jobs

@@ -89,7 +89,7 @@ class FluxJobQueue:
             yield from Rerunner(self._connection, self._catalog, self._warn).rerun(jobs)
 
     def rerun_interrupted(self) -> Iterator[str | RverifyError]:
-        """Do the same for each job of the caller's that was interrupted, and has not been queued again yet."""
+        """Queue the caller's interrupted jobs again, unless that has been done. Yield as `rerun` does."""
         with one_rerun_at_a_time(self._connection):
             yield from Rerunner(self._connection, self._catalog, self._warn).rerun_interrupted()
 

@@ -23,8 +23,8 @@ class Job(NamedTuple):
     main: FluxJob  # its placeholder, or else its last run
     runs: Sequence[FluxJob] = ()  # oldest first. A list has none of its own
     active: Sequence[FluxJob] = ()  # its runs, and the follow-ups of those, that have not ended
-    lines: Sequence[Job] = ()  # of a list, those that have a run
-    unsent: Sequence[ListLine] = ()  # and those that have none
+    lines: Sequence[Job] = ()  # a list's lines that have a run
+    unsent: Sequence[ListLine] = ()  # a list's lines that have no run
 
     @property
     def has_ended(self) -> bool:

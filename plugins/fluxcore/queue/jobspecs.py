@@ -17,7 +17,7 @@ _MAX_SECONDS_FOR_A_SMALL_JOB = 600
 # Flux passes input and output through its KVS, by default in batches of half a second. Even a job without input has one
 # batch of it, and would hold its GPUs until that is written.
 _NO_INPUT = {"batch-timeout": 0.001, "stdin": {"type": "file", "path": "/dev/null"}}
-_PROMPT_INPUT = {"batch-timeout": 0.02, "limit": "32M"}  # it allows no more
+_PROMPT_INPUT = {"batch-timeout": 0.02, "limit": "32M"}  # the highest limit that Flux allows
 _PROMPT_OUTPUT = {"batch-timeout": 0.05, "stdout": {"buffer": {"type": "none"}}}
 
 Jobspec = dict[str, Any]

@@ -67,7 +67,7 @@ class ListRun:
         self._last_stored_line = lines[-1].number if lines else 0  # the placeholder keeps the lines up to this one
         self._refused_lines: list[ListLine] = []
         self._is_stopped = False
-        self._is_output_closed = False  # ours is
+        self._is_output_closed = False  # this process can no longer write to its stdout or stderr
         self._submissions_under_way = 0
         self._submitted: list[int] = []
         self._runs: dict[int, _Run] = {}

@@ -24,9 +24,9 @@ from rverify.plugins.fluxcore.queue.streams import (
 )
 from rverify.plugins.fluxcore.queue.submitter import RefusedError, Submitter
 
-_SECONDS_FOR_THE_SCHEDULER = 5  # under --no-wait, for one that gives no reason why a job waits
+_SECONDS_FOR_THE_SCHEDULER = 5  # under --no-wait, how long to wait for a scheduler that gives no reason
 _SECONDS_BETWEEN_POLLS = 0.02
-_SECONDS_BETWEEN_LOOKS = 1  # at why the job waits, and at whether the terminal is ours again
+_SECONDS_BETWEEN_LOOKS = 1  # how often to check why the job waits, and whether the terminal is ours again
 
 Say = Callable[[str], None]
 
@@ -143,7 +143,7 @@ class _Attachment:
         self._signals = signals
         self._entry: Mapping[str, Any] | None = None  # once it has ended
         self._has_more_output = True
-        self._is_output_closed = False  # ours is
+        self._is_output_closed = False  # this process can no longer write to its stdout or stderr
         self._input: InputSender | None = None  # once its shell is up
         self._has_task = False
         flux_jobs.on_end(job_id, self._on_end)

@@ -85,7 +85,7 @@ class Rerunner:
             yield from self._queue_with_dependencies(job_id)
 
     def _queue_with_dependencies(self, job_id: str) -> Iterator[str | RverifyError]:
-        """Queue a job, unless that has been tried. A dependency that was rerun before is newer, but goes first."""
+        """Queue a chosen job once, after the chosen jobs that it depends on, even if a rerun made those newer."""
         job = self._chosen.get(job_id)
         if job is None or job_id in self._tried:
             return

@@ -20,7 +20,7 @@ STDERR = 2
 
 _WAIT_FOR_THE_EVENTLOG = 1  # FLUX_JOB_EVENT_WATCH_WAITCREATE
 _BYTES_PER_READ = 1 << 16
-# The second is for a job that never started, and the third for one whose output was lost in a crash of Flux.
+# ENOENT is for a job that never started, and ENOTSUP for one whose output was lost in a crash of Flux.
 _ERRORS_AT_THE_END = (errno.ENODATA, errno.ENOENT, errno.ENOTSUP)
 
 Event = Mapping[str, Any]
@@ -50,9 +50,10 @@ def watch_eventlog(
 
 
 class OutputWatch:
-    """Passes all of a job's output to `on_output` as it comes, and None after the last. Tell it when the job ends.
+    """A watch that passes a job's output to `on_output` as it comes, and None after the last piece.
 
-    A watch that begins just as its job ends may never finish in Flux. So one that then falls silent is begun anew.
+    Call `job_has_ended` when the job ends. In Flux, a watch that begins just then may never finish, so one that has
+    fallen silent is started again.
     """
 
     def __init__(self, connection: Connection, job_id: int, on_output: Callable[[Output | None], None]) -> None:

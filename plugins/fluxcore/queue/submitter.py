@@ -26,7 +26,7 @@ from rverify.plugins.fluxcore.queue.records import Record, Service
 
 # Flux refuses a job whose dependency can no longer be met, in one of these words.
 _UNMET_DEPENDENCY = re.compile(r"dependency: after\w*: .* (never started|failed or was canceled|succeeded)$")
-_MAX_DEPENDENCIES = 100  # of a final follow-up. If other runs outlast those, it submits another
+_MAX_DEPENDENCIES = 100  # for one final follow-up. If other runs are left when it starts, it submits another
 
 
 class RefusedError(RverifyError):
@@ -90,7 +90,7 @@ class Submitter:
         self._send(run_jobspec(self._template, record, detached=self.detached), on_submitted)
 
     def submit_run(self, record: Record) -> int | None:
-        """Do as `send_run`, and return the run's id, or None if a job of `--after` has just failed."""
+        """Submit a run as `send_run` does, and return its id, or None if a job of `--after` has just failed."""
         replies: list[Reply] = []
         self.send_run(record, replies.append)
         self.connection.poll_until(lambda: bool(replies))

@@ -23,7 +23,7 @@ import time
 _INFINITY = float("inf")
 _SIGNALS_THAT_END_A_JOB = {signal.SIGTERM, signal.SIGALRM}
 _WATCHED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-_SECONDS_BETWEEN_CHECKS = 0.2  # for what sends no signal: the end of the task, and of the command's children
+_SECONDS_BETWEEN_CHECKS = 0.2  # no signal tells that the task, or a child of the command, has ended
 _EXIT_STATUS_MEMO = "rverify_exit_status"  # as in records.py
 
 
@@ -63,7 +63,10 @@ def _start(argv: list[str]) -> int:
 
 
 def _supervise(command: int, grace: float, task: int) -> int:
-    """Signal the command's process group until the command exits. One that is being ended must be gone whole."""
+    """Pass signals on to the command's process group, and return the command's exit status.
+
+    If the job is being ended, also wait for the rest of that group, and kill it once the grace period is over.
+    """
     kill_at = _INFINITY
     status = None
     while True:

@@ -1,4 +1,4 @@
-"""Store and load `rverify/submission.json`, from which lint knows that the plugin is installed, and what from."""
+"""Store and load `rverify/submission.json`, from which lint knows that the plugin is installed, and its sources."""
 
 from __future__ import annotations
 

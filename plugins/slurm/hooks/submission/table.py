@@ -130,7 +130,10 @@ class ClusterTable:
         self.warnings = list(self._warnings(policy))
 
     def to_dict(self, is_last_plugin: bool) -> dict[str, object]:
-        """Return the data that Lua gets from `require "rverify.table"`. `is_last_plugin` is of JobSubmitPlugins."""
+        """Return the data that Lua gets from `require "rverify.table"`.
+
+        `is_last_plugin` says whether `lua` comes last in JobSubmitPlugins.
+        """
         groups = [
             {
                 "hosts": compress(hosts),
