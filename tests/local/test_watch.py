@@ -323,6 +323,40 @@ def test_a_lease_that_uses_another_gpu_is_named(jobs, hardware):
     assert (gpu["stray_use"], gpu["foreign_pids"]) == ([{"job": "1", "used": 2 * G}], [])
 
 
+def test_a_line_that_strays_is_not_taken_for_the_line_that_holds_that_gpu(jobs, hardware):
+    jobs.init(gpus=2)
+    (first, first_pid), (second, second_pid) = jobs.script(), jobs.script()
+    rverify("run", "--detach", "--gpu-memory", "4G", "--each", write(jobs.folder / "list", f"{first}\n{second}\n"))
+    stray_pid, _ = pid_in(first_pid), pid_in(second_pid)
+    stray, holder = sorted(reported("status")["jobs"], key=lambda job: int(job["id"]))
+    (own,), (other,) = stray["nodes"][0]["gpus"], holder["nodes"][0]["gpus"]
+    hardware.nvml_says(*sorted([card(own), card(other, (stray_pid, 9))]))
+    gpu = reported("status")["gpus"][other]
+    assert (gpu["stray_use"], gpu["overuse"]) == ([{"job": stray["id"], "used": 9 * G}], [])
+
+
+def test_a_job_that_strays_is_not_taken_for_the_lease_of_the_program_that_started_it(jobs):
+    jobs.init()
+    script, pid_file = jobs.script()
+    program = "import rverify, subprocess, sys\nwith rverify.lease(gpu_memory='4G'): subprocess.run(sys.argv[1:])"
+    with subprocess.Popen([sys.executable, "-c", program, RVERIFY, "run", "-g0", "--", "sh", "-c", script]):
+        jobs.card((pid_in(pid_file), 9))
+        (gpu,) = reported("status")["gpus"]
+        (jobs.folder / "over").touch()
+    assert (gpu["stray_use"], gpu["overuse"]) == ([{"job": "2", "used": 9 * G}], [])
+
+
+def test_a_lease_within_a_job_without_gpus_has_not_strayed(jobs):
+    jobs.init()
+    program = "import os, rverify, sys\nwith rverify.lease(gpu_memory='4G'):\n print(os.getpid(), flush=True); input()"
+    words = [RVERIFY, "run", "-g0", "--", sys.executable, "-c", program]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        jobs.card((int(holder.stdout.readline()), 9))
+        (gpu,) = reported("status")["gpus"]
+        holder.communicate(b"\n")
+    assert (gpu["stray_use"], gpu["overuse"]) == ([], [{"job": "2", "booked": 4 * G, "used": 9 * G}])
+
+
 def test_a_driver_that_hangs_delays_no_signal_and_leaves_no_process(jobs, hardware, monkeypatch):
     monkeypatch.setenv("RVERIFY_DRIVER_TIMEOUT", "3000")
     jobs.init()

@@ -67,7 +67,10 @@ class Tracer(NamedTuple):
         if any(job in booked for job in process.jobs):
             return process
         ancestors = list(processes.ancestry(process.pid))
+        own_supervisors = {self.supervisors.get(job) for job in process.jobs}
         for ancestor in ancestors:
+            if ancestor in own_supervisors:
+                break  # it has strayed, even if a holder is another line of its list, or a lease further up
             jobs = tuple(job for job in booked if self.supervisors.get(job) == ancestor)
             if len(jobs) == 1:
                 return process._replace(jobs=jobs)
