@@ -4,7 +4,8 @@
 
 It changes no setting of a card, and leaves out the GPUs that are busy. It exits 1 if a row fails.
 
-    rows.py        what each row tests
+    rows.py        the list of rows, and those that test hardware and masks
+    use_rows.py    the rows that test how a job's use of its GPU is seen, and enforced
     launchers.py   start a command as a job of `run`, of a lease or of Flux
     commands.py    run commands within the time limit
     hold.py        the job: it makes a context and holds some memory

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 import select
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import IO, NamedTuple
 
 RVERIFY = str(Path(sys.executable).with_name("rverify"))
 
@@ -25,6 +27,29 @@ class FailedError(Exception):
 
 class SkippedError(Exception):
     """A row cannot be tried on this machine, for the reason in the message."""
+
+
+class Background(NamedTuple):
+    """A command that is running, and has printed a line of JSON."""
+
+    process: subprocess.Popen
+    errors: IO[bytes]
+    printed: dict
+
+    def wait_for_message(self, text, seconds):
+        """Return whether the command's standard error has this text, or gets it within the time."""
+        deadline = time.monotonic() + min(seconds, require_time_left())
+        while text not in _text_of(self.errors):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+        return True
+
+    def wait_for_end(self):
+        """Return the exit status of a command that is being ended, or None if it runs on."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_GRACE)
+        return self.process.returncode
 
 
 def require_time_left():
@@ -48,14 +73,17 @@ def run_for_json(words, env=None):
 
 @contextlib.contextmanager
 def run_in_background(words, env=None):
-    """Start a command that prints one line of JSON and then waits for its input to end. Yield that JSON."""
+    """Start a command that prints one line of JSON and then waits for its input to end. Yield a `Background`.
+
+    It must then exit 0, unless the block has waited for its end.
+    """
     with _started(words, env) as (process, errors):
         seconds = require_time_left()
         if not select.select([process.stdout], [], [], seconds)[0]:
             raise FailedError(f"a command printed nothing in {seconds:.0f} s")
-        yield _parse(process.stdout.readline(), process, errors)
+        yield Background(process, errors, _parse(process.stdout.readline(), process, errors))
         process.stdin.close()
-        if process.wait(_GRACE) != 0:
+        if process.returncode is None and process.wait(_GRACE) != 0:
             raise _error_of(process, errors)
 
 
@@ -86,6 +114,10 @@ def _parse(output, process, errors):
 
 
 def _error_of(process, errors):
-    errors.seek(0)
-    text = errors.read().decode(errors="replace").strip()[-_MAX_QUOTED:]
-    return FailedError(f"exit status {process.returncode}: {text}")
+    return FailedError(f"exit status {process.returncode}: {_text_of(errors).strip()[-_MAX_QUOTED:]}")
+
+
+def _text_of(file):
+    """Read a file that a command is writing, without moving the offset that it shares with that command."""
+    size = os.fstat(file.fileno()).st_size
+    return os.pread(file.fileno(), size, 0).decode(errors="replace")

@@ -4,6 +4,7 @@ Each launcher is a context manager that takes the GPU and yields a `Launch`. Non
 """
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -13,12 +14,14 @@ from typing import NamedTuple
 from commands import RVERIFY, FailedError, SkippedError, require_time_left, run_in_background
 
 import rverify
+from rverify.binding.runtimes import MASK_VARIABLES
 from rverify.local.confine.plan import why_no_namespaces
 
 # Less than the job takes. `status` then names the job with the memory that it has traced to it.
 BOOKED_MEMORY = "64M"
 
 _FLUX_STATUS_LAG = 40  # a broker polls the driver every 5 seconds, and less often if that is slow
+_ORDER_VARIABLES = ("CUDA_DEVICE_ORDER", "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER")
 _PRINT_ENVIRONMENT = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
 
 
@@ -29,6 +32,11 @@ class Launch(NamedTuple):
     env: dict
     status_options: list
     status_lag: float = 0  # the most seconds by which `status` may be behind the driver
+
+    @property
+    def waiting_prefix(self):
+        """Return the words before a command that is to wait in the queue."""
+        return [word for word in self.prefix if word != "--no-wait"]
 
 
 def why_busy(gpu):
@@ -43,10 +51,12 @@ def why_busy(gpu):
 
 
 @contextlib.contextmanager
-def under_run(gpu):
-    """Start each command with `rverify run`."""
+def under_run(gpu, enforce=None):
+    """Start each command with `rverify run`. `enforce` is that key of a standing policy."""
     with _state_dir() as folder:
         state_dir = ["--state-dir", folder]
+        if enforce:
+            _init(state_dir, enforce)
         prefix = [RVERIFY, "run", *state_dir, "--no-wait", "--gpus", gpu.id, *_memory_option(gpu), "--"]
         yield Launch(prefix, dict(os.environ), state_dir)
 
@@ -56,13 +66,18 @@ def under_confined_run(gpu):
     """Start each command with `rverify run`, under a standing policy that has `enforce.devices`."""
     if cause := why_no_namespaces():
         raise SkippedError(cause)
-    with under_run(gpu) as launch:
-        init = [RVERIFY, "init", "-", *launch.status_options]
-        policy = "enforce: {devices: true}"
-        done = subprocess.run(init, input=policy, capture_output=True, text=True, timeout=require_time_left())
-        if done.returncode:
-            raise FailedError(f"init: {done.stderr}")
+    with under_run(gpu, {"devices": True}) as launch:
         yield launch
+
+
+@contextlib.contextmanager
+def beside_a_lease(gpu):
+    """Hold the GPU with a lease, and start each command as a job without GPUs that copies the lease's masks."""
+    with under_lease(gpu) as lease:
+        masks = [f"{name}={lease.env[name]}" for name in (*MASK_VARIABLES, *_ORDER_VARIABLES) if name in lease.env]
+        without_masks = [f"--unset={name}" for name in MASK_VARIABLES]
+        prefix = [RVERIFY, "run", *lease.status_options, "--no-wait", "-g0", "--", "env", *without_masks, *masks]
+        yield Launch(prefix, dict(os.environ), lease.status_options)
 
 
 @contextlib.contextmanager
@@ -74,14 +89,17 @@ def under_lease(gpu):
 
 
 @contextlib.contextmanager
-def under_flux(gpu):
+def under_flux(gpu, enforce=None):
     """Start a Flux instance of one broker with the plugins, and each command with `flux run`."""
     if why := rverify.FluxInstance.missing():
         raise SkippedError(why)
     env = {name: value for name, value in os.environ.items() if name not in ("RVERIFY_STATE_DIR", "RVERIFY_JOB_ID")}
-    start = [RVERIFY, "flux", "start", "--gpus", gpu.id, "--", sys.executable, "-c", _PRINT_ENVIRONMENT]
-    with run_in_background(start, env) as inside:
-        yield Launch(["flux", "run", "-n1", "-g1", *_memory_option(gpu)], inside, [], _FLUX_STATUS_LAG)
+    with tempfile.NamedTemporaryFile("w", prefix="rverify-test-gpu-", suffix=".json") as policy:
+        print(json.dumps({"enforce": enforce or {}}), file=policy, flush=True)
+        options = ["--policy", policy.name, "--gpus", gpu.id]
+        start = [RVERIFY, "flux", "start", *options, "--", sys.executable, "-c", _PRINT_ENVIRONMENT]
+        with run_in_background(start, env) as instance:
+            yield Launch(["flux", "run", "-n1", "-g1", *_memory_option(gpu)], instance.printed, [], _FLUX_STATUS_LAG)
 
 
 @contextlib.contextmanager
@@ -89,6 +107,14 @@ def under_nested_flux(gpu):
     """Start each command in an instance that is itself a job of Flux."""
     with under_flux(gpu) as launch:
         yield launch._replace(prefix=["flux", "alloc", "-n1", "-g1", "flux", "run", "-n1", "-g1"])
+
+
+def _init(state_dir, enforce):
+    words = [RVERIFY, "init", "-", *state_dir]
+    policy = json.dumps({"enforce": enforce})
+    done = subprocess.run(words, input=policy, capture_output=True, text=True, timeout=require_time_left())
+    if done.returncode:
+        raise FailedError(f"init: {done.stderr}")
 
 
 def _state_dir():

@@ -1,17 +1,25 @@
 """The rows of `make test-gpu`. Each test returns what it found, or raises FailedError or SkippedError."""
 
-import contextlib
 import os
 import sys
 import tempfile
-import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from commands import RVERIFY, FailedError, SkippedError, require_time_left, run_for_json, run_in_background
-from launchers import under_confined_run, under_flux, under_lease, under_nested_flux, under_run, why_busy
+import use_rows
+from commands import RVERIFY, FailedError, SkippedError, require_time_left, run_for_json
+from launchers import (
+    beside_a_lease,
+    under_confined_run,
+    under_flux,
+    under_lease,
+    under_nested_flux,
+    under_run,
+    why_busy,
+)
+from use_rows import HELD_BYTES, holding_memory
 
 from rverify.base.text import named_ids, plural
 from rverify.base.units import format_size
@@ -19,16 +27,13 @@ from rverify.binding.runtimes import uuid_entry
 from rverify.plugins.enclosing import usable_resources
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers.query import query_drivers
-from rverify.topology.drivers.readings import read_gpus
 from rverify.topology.live import live_topology_from
 from rverify.topology.model import OK, Topology
 from rverify.topology.probe.answer import RUNTIME_NAMES, UNAVAILABLE, UNAVAILABLE_OR_EMPTY, Answer
 from rverify.topology.probe.ask import ask_runtime
 from rverify.verify.runtime_devices import are_offered, could_be, describe_device
 
-_HELD_BYTES = 256 << 20
 _MAX_CONTEXTS = 8  # for each vendor, in the row that tries every GPU
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first namespace this fixed number
 
 
 class Machine(NamedTuple):
@@ -76,11 +81,17 @@ def all_rows(machine):
         for name, launcher in (("run", under_run), ("lease", under_lease), ("Flux", under_flux)):
             max_contexts = _MAX_CONTEXTS if launcher is under_run else 1
             rows[f"{name}: context, {runtime}"] = partial(on_gpus, launcher, _context, max_contexts)
-            rows[f"{name}: status, {runtime}"] = partial(on_gpus, launcher, _status, 1)
+            rows[f"{name}: status, {runtime}"] = partial(on_gpus, launcher, use_rows.status, 1)
             rows[f"{name}: check, {runtime}"] = partial(on_gpus, launcher, _check, 1)
         rows[f"confined: context, {runtime}"] = partial(on_gpus, under_confined_run, _confined_context, 1)
         rows[f"confined: check, {runtime}"] = partial(on_gpus, under_confined_run, _check, 1)
         rows[f"Flux: nested check, {runtime}"] = partial(on_gpus, under_nested_flux, _check, 1)
+        rows[f"run: stray use, {runtime}"] = partial(on_gpus, beside_a_lease, use_rows.stray_use, 1)
+        for name, launcher in (("run", under_run), ("Flux", under_flux)):
+            with_memory_enforced = partial(launcher, enforce={"gpu_memory": True})
+            with_idle_enforced = partial(launcher, enforce={"idle": use_rows.IDLE_SECONDS})
+            rows[f"{name}: over memory, {runtime}"] = partial(on_gpus, with_memory_enforced, use_rows.over_memory, 1)
+            rows[f"{name}: idle, {runtime}"] = partial(on_gpus, with_idle_enforced, use_rows.idle, 1)
     return rows
 
 
@@ -147,22 +158,14 @@ def _on_gpus(machine, vendor, launcher, test, max_count):
     return "; ".join(f"{named_ids('GPU', IdSet(ids))}: {found}" for found, ids in ids_by_found.items())
 
 
-@contextlib.contextmanager
-def _holding_memory(gpu, launch):
-    """Run hold.py as a job during the block, and yield what it printed."""
-    words = [*launch.prefix, sys.executable, Path(__file__).with_name("hold.py"), gpu.vendor, _HELD_BYTES]
-    with run_in_background(words, launch.env) as holder:
-        yield holder
-
-
 def _context(machine, gpu, launch):
     """Require that a job can make a context, and that the runtime offers it its own GPU and no other."""
-    with _holding_memory(gpu, launch) as holder:
-        devices = Answer.from_json(holder["answer"]).devices
+    with holding_memory(gpu, launch) as holder:
+        devices = Answer.from_json(holder.printed["answer"]).devices
     if not are_offered([gpu], devices, {}):
         found = ", ".join(describe_device(device, machine.node, gpu.vendor) for device in devices)
         raise FailedError(f"the job ran on {found}")
-    return f"a context and {format_size(_HELD_BYTES)}, on the right card"
+    return f"a context and {format_size(HELD_BYTES)}, on the right card"
 
 
 def _confined_context(machine, gpu, launch):
@@ -186,52 +189,6 @@ def _confined_context(machine, gpu, launch):
     if not others:
         return f"{found}; the machine has no other to hide"
     return f"{found}; {plural(len(others), 'other GPU')} out of reach"
-
-
-def _status(machine, gpu, launch):
-    """Require that `status` measures a job's memory, and traces its process to it."""
-    with _holding_memory(gpu, launch) as holder:
-        device = read_gpus(machine.node, query_drivers()).get(gpu.id)
-        why_untraceable = _why_untraceable(gpu, device and device.use, holder["pid"])
-        deadline = time.monotonic() + launch.status_lag
-        row = _status_of(gpu, launch)
-        while _traced_bytes(row) < _HELD_BYTES and not why_untraceable and time.monotonic() < deadline:
-            time.sleep(1)
-            row = _status_of(gpu, launch)
-    if len(row["jobs"]) != 1:
-        raise FailedError(f"it shows {plural(len(row['jobs']), 'job')} on the GPU, where one runs")
-    if holder["pid"] in row["foreign_pids"]:
-        raise FailedError("it takes the job's process for an outsider")
-    traced = _traced_bytes(row)
-    if traced >= _HELD_BYTES:
-        return f"{format_size(traced)} traced to the job's process"
-    if why_untraceable:
-        measured = (row["measured"] or {}).get("memory")
-        raise SkippedError(f"{why_untraceable}; {format_size(measured) if measured else 'nothing'} is measured")
-    raise FailedError(f"the job holds {format_size(_HELD_BYTES)}, and {format_size(traced)} is traced to it")
-
-
-def _status_of(gpu, launch):
-    status = run_for_json([RVERIFY, "status", "--json", *launch.status_options], launch.env)
-    return next(row for row in status["gpus"] if row["id"] == gpu.id)
-
-
-def _traced_bytes(row):
-    return sum(entry["used"] for entry in row["overuse"] if entry["job"] in row["jobs"])
-
-
-def _why_untraceable(gpu, use, pid):
-    """Return why the driver's report `use` lets nobody trace memory to this process, or None if it should."""
-    if gpu.vendor == "intel":
-        return "Intel's driver lists no processes"
-    if not gpu.memory or use is None:
-        return "the driver measures no memory"
-    memory_by_pid = dict(use.processes)
-    if memory_by_pid.get(pid, 0) is None:
-        return "the driver gives no figure for a process"
-    if memory_by_pid and pid not in memory_by_pid and os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE:
-        return "the driver gives the host's pids, and this is a container"
-    return None
 
 
 def _check(machine, gpu, launch):

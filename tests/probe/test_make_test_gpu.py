@@ -65,8 +65,23 @@ def test_the_confined_row_fails_if_the_runtime_needs_no_device_file(nvidia, runt
 def test_every_row_passes_on_a_sound_machine(nvidia):
     skip_without_namespaces()
     printed, results = run_rows()
-    assert list(results.values()) == [PASSED] * 15, printed
+    assert list(results.values()) == [PASSED] * 20, printed
     assert uuid(1) not in printed
+
+
+@pytest.mark.stress
+def test_the_rows_of_use_fail_if_the_driver_reports_too_little_memory(nvidia, runtimes):
+    runtimes.on_allocation('sed -i -e "/^process/d" -e "/ $1 /a process $2 1048576" "$STAND_IN_NVML"')
+    printed, results = run_rows("run: stray", "run: over", status=1)
+    assert list(results.values()) == [FAILED] * 2, printed
+
+
+@pytest.mark.stress
+def test_the_row_of_an_idle_job_is_skipped_on_a_gpu_that_is_at_work(nvidia, hardware):
+    hardware.nvml_says(NvidiaCard(0, busy=5), NvidiaCard(1, busy=5))
+    printed, results = run_rows("run: idle")
+    assert list(results.values()) == [SKIPPED], printed
+    assert "another program keeps the GPU busy" in printed
 
 
 @pytest.mark.flux
