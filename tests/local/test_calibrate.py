@@ -204,7 +204,8 @@ def test_the_manuals_example_for_ffmpeg(box):
 def test_it_measures_idle_gpus_first_and_waits_for_a_running_job_without_preempting_it(box):
     box.init("--max-sessions", 4)
     rules = (box.state / "rules.json").read_text()
-    holder = box.hold("--gpus", 0, "--preemptible-after", 0, command=("sh", "-c", box.until("holder")))
+    standby = ("--priority", 1, "--preemptible-after", 0)
+    holder = box.hold("--gpus", 0, *standby, command=("sh", "-c", box.until("holder")))
     caller = start(box, "--gpus", "0,1", *ONE_COPY, script="echo $CUDA_VISIBLE_DEVICES >> used")
     await_progress("GPU 0: job 3 waits: ")
     waiting = box.job("calibrate")

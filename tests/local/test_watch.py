@@ -154,6 +154,22 @@ def test_an_idle_job_is_told_why_and_gives_way_only_to_a_job_that_needs_its_gpu(
     assert [event["idle_seconds"] >= 1 for event in events if event["event"] == "preempt"] == [True]
 
 
+@slow
+def test_calibrate_waits_for_an_idle_job(jobs):
+    jobs.init(idle="1s")
+    job, _ = jobs.start()
+    jobs.card(busy=0)
+    jobs.wait_until_idle(job, 1)
+    words = [RVERIFY, "calibrate", "--max-copies", "1", "--", "true"]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as calibrate:
+        assert "job 2 waits: " in calibrate.stderr.readline()
+        jobs.wait_for_readings(job, 2)
+        assert (jobs.state(job), jobs.state("2")) == ("running", "pending")
+        (jobs.folder / "over").touch()
+        calibrate.communicate()
+    assert (calibrate.returncode, jobs.state(job)) == (0, "done")
+
+
 @pytest.mark.parametrize(
     "says",
     [

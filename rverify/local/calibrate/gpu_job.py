@@ -128,7 +128,8 @@ class GpuJob:
         submission = self._client.submission
         request = submission.template.request
         need = request.need._replace(gpu_mask=IdSet([self._gpu_id]).mask)
-        return submission._replace(template=submission.template._replace(request=request._replace(need=need)))
+        job = submission.template._replace(request=request._replace(need=need), may_preempt=False)
+        return submission._replace(template=job)
 
 
 @contextlib.contextmanager

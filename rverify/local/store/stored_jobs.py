@@ -77,6 +77,8 @@ def write_job(job: Job, dispatch: Dispatch | None = None) -> _Json:
         "max_hca": request.max_hca,
     }
     stored["victims"] = job.victims
+    if not job.may_preempt:
+        stored["may_preempt"] = False
     stored["nodes"] = [_write_grant(grant) for grant in job.grants]
     if dispatch:
         process = str(dispatch.process) if dispatch.process else None
@@ -100,6 +102,7 @@ def read_job(stored: _Json, node_type: NodeType, user: int | None = None) -> Job
         raise ValueError("a job has a bad id, or a start without a place")
     if user is not None:
         fields["user"] = user
+    fields["may_preempt"] = checked(stored.get("may_preempt", True), bool)
     victims = tuple(checked(job_id, str) for job_id in stored["victims"])
     return Job(request=request, grants=grants, victims=victims, user_name=_user_name(fields["user"]), **fields)
 

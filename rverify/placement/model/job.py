@@ -10,6 +10,7 @@ from rverify.placement.model.users import User
 
 DEFAULT_PRIORITY = 16
 EXPEDITED = 2**32 - 1  # what Flux gives a job of the highest urgency
+BELOW_ANY_PRIORITY = -(1 << 62)
 
 
 class Job(NamedTuple):
@@ -33,6 +34,7 @@ class Job(NamedTuple):
     preemptible_after: float | None = None  # once it has run this long, a job of higher priority may end it
     preempted_for: str | None = None  # the job for which this one has been told to end
     victims: tuple[str, ...] = ()  # the jobs that were told to end for this one
+    may_preempt: bool = True  # False for a job that always waits its turn, as that of `calibrate` does
 
     @property
     def owner(self) -> User:
@@ -44,3 +46,7 @@ class Job(NamedTuple):
         if self.priority >= EXPEDITED:
             return self.priority
         return self.priority + policy.job_type(self.request.need.type).priority
+
+    def priority_to_preempt(self, policy: Policy) -> int:
+        """Return the priority that a running job must be below, for this one to preempt it."""
+        return self.priority_under(policy) if self.may_preempt else BELOW_ANY_PRIORITY

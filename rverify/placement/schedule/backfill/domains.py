@@ -41,7 +41,7 @@ class BackfillDomain:
         self.classes: ClassMask = 0
         self.leader: JobClass | None = None  # None if none of the classes may have a reservation
         self.key = _BEHIND_ALL  # that of the leader's first job
-        self.priority = 0  # likewise, with that of its job type
+        self.priority = 0  # the one with which that job preempts
         self.owned_nodes: NodeMask = 0  # those that no leader further ahead could use
         self.reservation: Reservation | None = None
         # A wide reservation is costly to make. So the last one is kept up to date, in case its class leads again.
@@ -262,7 +262,7 @@ class BackfillDomains:
             candidates = domain.classes & eligible & ~self._unreservable
             leader = self._order.first_of(candidates) if candidates else None
             key = self._order.key(leader.first, leader) if leader else _BEHIND_ALL
-            priority = leader.first.priority_under(self._pool.policy) if leader else 0
+            priority = leader.first.priority_to_preempt(self._pool.policy) if leader else 0
             if leader is domain.leader and key == domain.key and priority == domain.priority and domain.classes:
                 continue
             if leader and leader is not domain.leader:

@@ -11,13 +11,12 @@ from rverify.placement.allocate.bitsets import NodeMask
 from rverify.placement.allocate.index.node_index import NodeIndex
 from rverify.placement.allocate.node.states import NodeState
 from rverify.placement.allocate.pool import Pool
-from rverify.placement.model.job import Job
+from rverify.placement.model.job import BELOW_ANY_PRIORITY, Job
 from rverify.placement.model.request import ANY
 from rverify.placement.schedule.allocations import Allocations, JobsByNode, state_without
 from rverify.placement.schedule.ends import nodes_held, preemptible_from, protected_until
 from rverify.rspec.idset import IdSet
 
-_BELOW_ANY_PRIORITY = -(1 << 62)
 _AFTER_ANY_SEQUENCE = 1 << 64
 
 
@@ -94,7 +93,7 @@ class PreemptibleJobs:
 
     def priority(self, job: Job) -> int:
         """Return the priority that counts for preemption: the job's own plus that of its type, unless it is idle."""
-        return _BELOW_ANY_PRIORITY if job.id in self.idle else job.priority_under(self._pool.policy)
+        return BELOW_ANY_PRIORITY if job.id in self.idle else job.priority_under(self._pool.policy)
 
     def idle_seconds_for(self, job: Job, waiting_job: Job) -> float | None:
         """Return a job's idle seconds if they let this waiting job preempt it. That takes a job that wants GPUs."""
@@ -157,7 +156,7 @@ class PreemptibleJobs:
     def lowest_priority_on(self, rank: int) -> int | None:
         """Return the priority that a job must exceed to gain by preemption on a node, or None if no job can gain."""
         if self._allocations.ending.on(rank):
-            return _BELOW_ANY_PRIORITY  # any job can count on what an ending job frees
+            return BELOW_ANY_PRIORITY  # any job can count on what an ending job frees
         jobs = self.eligible.on(rank)
         return min(map(self.priority, jobs.values())) if jobs else None
 

@@ -340,6 +340,8 @@ class VictimSearch:
         preemptible = self._preemptible
         waiting_job = self._attempt.job
         now = self._attempt.now
+        if not waiting_job.may_preempt:
+            return True
         if preemptible.idle_seconds_for(job, waiting_job) is not None:
             return False
         if job.id in preemptible.idle and not preemptible.yields_by_priority(job, waiting_job, now):
