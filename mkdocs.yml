@@ -12,10 +12,10 @@ validation:  # `make docs` fails on each of these
 nav:
   - index.md
   - Quickstarts: [quickstart-one-box.md, quickstart-flux.md, quickstart-slurm.md]
-  - One box: [one-box.md, queue.md, recovery.md, recipes.md, ml-frameworks.md, several-users.md]
+  - One box: [one-box.md, queue.md, recovery.md, recipes.md, ml-frameworks.md, several-users.md, confinement.md, calibrate.md]
   - Flux: [three-boxes.md, run-on-flux.md, flux-jobs.md, flux-mpi.md, flux-workflows.md, flux.md, other-schedulers.md]
   - Slurm: [slurm.md, slurm-placement.md, slurm-tasks.md, slurm-hooks.md, slurm-submission.md, slurm-jobs.md, slurm-usage.md]
-  - Other tasks: [control.md, sharing.md, verify.md, hardware.md, runtime.md, machines.md, studies.md, harness.md]
+  - Other tasks: [control.md, sharing.md, enforcement.md, verify.md, hardware.md, runtime.md, machines.md, studies.md, harness.md]
   - Reference:
       - glossary.md
       - policy.md

@@ -104,5 +104,5 @@ def _move_files(shared: Layout) -> None:
         is_event_log = name.startswith("events.") and name.endswith(".jsonl")
         if name == history.FILE_NAME:
             (shared.path / name).replace(shared.home(shared.owner) / name)
-        elif name in ("ledger.json", "health.json") or is_event_log:
+        elif name in ("ledger.json", "health.json", "use.json") or is_event_log:
             (shared.path / name).replace(shared.queue / name)

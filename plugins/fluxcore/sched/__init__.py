@@ -8,6 +8,7 @@ Start reading at module.py, which lists the requests, and then scheduler.py, whi
     the engine       engine_driver.py is the only way in. All else gets a read-only `EngineView`
     jobs             hello.py, alloc_requests.py, admission.py, deferred.py, preemptions.py, job_r.py, job_lookup.py
     nodes and GPUs   inventory.py, gpu_readings.py, parent_child.py, conditions.py
+    use of the GPUs  job_watch.py
     the policy       policy_source.py, file_watch.py, admin_commands.py, affinity.py
     reporting        queries.py, event_log.py, estimates.py, usage_recorder.py
     the reactor      replies.py, timers.py, background.py

@@ -12,7 +12,8 @@ A transaction
 
 1. Lock the directory, and load the node, the rules and the jobs.
 2. Reconcile: drop the jobs that have died, and recover those that run but are missing from the file.
-3. Tell the engine what the drivers say, and what the jobs of other state directories hold.
+3. Tell the engine what the drivers say, and what the jobs of other state directories hold. A new reading also goes
+   into each job's record of use (`job_uses`).
 4. Make the caller's change.
 5. Schedule.
 6. Append the events, replace ledger.json, and unlock. If any step failed, nothing is saved.

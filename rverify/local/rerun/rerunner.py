@@ -229,6 +229,8 @@ def _forget_saved_run(job: JobHandle) -> None:
 def _why_not_saved(record: JobRecord) -> str:
     if record.kind == "lease":
         return "it is a lease, which only its own program can take again"
+    if record.name == "calibrate" and record.command.startswith("rverify calibrate "):
+        return "it held a GPU for `rverify calibrate`. Run that command again"
     if record.directory is None:
         return "an earlier release ran it, and did not store its environment"
     if record.list_id:

@@ -3,6 +3,7 @@
     rules.json       the policy and the operator's controls    rules
     node.json        the topology                              stored_node
     ledger.json      the running and waiting jobs              stored_ledger, stored_jobs
+    use.json         what each running job uses of the GPUs    use_file
     events.N.jsonl   the decisions that were made              event_log
     jobs/            each job's record and log                 job_files
     cancel/          the requests to end a job                 cancel_requests

@@ -6,6 +6,7 @@ imports nothing from the rest of `placement`.
     jobs
         request         what a job asks for, and what it is granted
         job             a request with its owner, priority and times
+        job_use         what a running job has been measured to use
         gpu_requests    asking for GPUs by model or by fraction
         users           job owners and their GPU limits
         jobspecs        a Flux jobspec as a job

@@ -10,6 +10,7 @@ About the present, from an engine or its snapshot. Start reading at `status.py`.
     forecast.py        when it should start
     locality.py        whether a job's GPUs are next to its cores
     missing_gpus.py    the GPUs that a job did not get, although it has their node whole
+    use_findings.py    the warnings about a job that strays, outgrows its booking or sits idle
     overview.py        a status, cut down for a screen or a metrics scrape
     job_rows.py        the rows of `jobs`, which has the ended jobs too
 
