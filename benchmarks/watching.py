@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from benchmarks.measure import ROOT, RVERIFY, at_most, command, print_goals
 
@@ -21,6 +22,7 @@ _CARDS = 8
 _MANY_JOBS = 50
 _SECONDS_TO_SETTLE = 25  # a young job is read more often
 _SECONDS_MEASURED = 60
+_TURNS = 3
 _MEGABYTE = 1 << 20
 _POLICY = {"enforce": {"gpu_memory": True, "idle": "2h"}, "nodes": [{"gpus": [{"max_sessions": 8}]}]}
 
@@ -31,9 +33,13 @@ def run() -> None:
         print("Skipped: there is no C compiler to build the stand-in for NVML.")
         return
     sys.path.insert(0, str(ROOT / "tests"))
-    one = _cpu_seconds_of_watching(1)
-    many = _cpu_seconds_of_watching(_MANY_JOBS)
-    print_goals([at_most(f"CPU time of watching {_MANY_JOBS} jobs for a minute, against one", many, one, 3)])
+    one = []
+    many = []
+    for _ in range(_TURNS):
+        one.append(_cpu_seconds_of_watching(1))
+        many.append(_cpu_seconds_of_watching(_MANY_JOBS))
+    title = f"CPU time of watching {_MANY_JOBS} jobs for a minute, against one"
+    print_goals([at_most(title, median(many), median(one), 3)])
 
 
 def _cpu_seconds_of_watching(count: int) -> float:

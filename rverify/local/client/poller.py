@@ -16,6 +16,8 @@ _SECONDS_BETWEEN_RETRIES = 0.5
 _SECONDS_BETWEEN_RECHECKS = 2.0
 _SECONDS_BETWEEN_LOOKS_AT_A_QUERY = 0.1
 _MAX_INTERVAL_SECONDS = 5
+_MANY_JOBS = 10
+_SECONDS_OF_A_NEW_JOB = 20
 _WAITERS_WATCHED = 8
 
 
@@ -44,6 +46,10 @@ class QueuePoller:
             return _SECONDS_BETWEEN_LOOKS_AT_A_QUERY
         if self._files_lost_since or self.failing_since:
             return _SECONDS_BETWEEN_RETRIES + 0.01 * self._job_count
+        if self._job_count >= _MANY_JOBS and self._has_only_old_jobs():
+            # A cancel or a preemption wakes this process, and one of the many others soon notices lost files.
+            # That leaves the drivers' readings, which for such jobs come no more often than this.
+            return _MAX_INTERVAL_SECONDS
         shortest = 0.1 if self._own_jobs.waiting else 1
         return min(shortest + 0.02 * self._job_count, _MAX_INTERVAL_SECONDS)
 
@@ -117,6 +123,12 @@ class QueuePoller:
             return stored is None or bool(stored.waiting_ids)
         except DAMAGE_ERRORS:
             return True
+
+    def _has_only_old_jobs(self) -> bool:
+        """Return whether all of this process's jobs have been running for a while."""
+        started_by = self._own_jobs.follow_clock() - _SECONDS_OF_A_NEW_JOB
+        jobs = self._own_jobs.all
+        return bool(jobs) and all(own.has_started and (own.job.start or 0) <= started_by for own in jobs)
 
     def _needs_its_process(self, own: OwnJob, has_changed: bool) -> bool:
         """Return whether a job's entry is wrong, or holds an offer."""
