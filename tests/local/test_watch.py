@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -282,6 +283,18 @@ def test_the_watch_goes_on_without_the_process_that_took_the_readings(jobs, numb
     wait_until(lambda: not reported("status")["jobs"])
     peaks = {row["key"]: row["peak_gpu_memory"] for row in reported("usage", "--by", "job")["rows"]}
     assert peaks == {job: 8 * G, silenced: 3 * G}
+
+
+@slow
+def test_old_jobs_on_a_crowded_box_are_still_told_and_cancelled(jobs):
+    jobs.init(gpus=6)
+    job, pid = jobs.start("--pin", 0, "--gpu-memory", "4G")
+    others = [jobs.start()[0] for _ in range(10)]
+    wait_until(lambda: min(time.time() - each["start"] for each in reported("jobs")["jobs"]) > 22, 60)
+    jobs.hardware.nvml_says(card(0, (pid, 9)), *map(card, range(1, 6)))
+    wait_until(lambda: "gpu-overuse" in jobs.log(job), 60)
+    rverify("cancel", others[0])
+    assert jobs.state(others[0]) == "cancelled"
 
 
 @slow
