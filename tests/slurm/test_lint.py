@@ -151,6 +151,7 @@ def test_gres_conf_names_what_slurm_cannot_honour(tmp_path):
         "mps_threads": True,
         "users": [{"max_gpus": 1}],
         "default_sessions": 1,
+        "enforce": {"idle": "2h"},
         "nodes": [node],
     }
     flags = ("--policy", write(tmp_path / "p", policy), "--slurm-version", "23.11")

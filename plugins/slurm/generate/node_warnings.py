@@ -170,6 +170,8 @@ def _unsupported_policy_parts(offer: NodeOffer) -> Iterator[str]:
         yield f"resources ({', '.join(offer.resources)}): declare each as a GRES of its own"
     if policy.data.get("queue"):
         yield "queue: Slurm's own priorities order the queue"
+    if policy.enforce != Policy().enforce:
+        yield "enforce: rverify does not watch Slurm's jobs. To confine them, use ConstrainDevices=yes"
     if policy.data.get("users"):
         yield "users: use associations or QOS"
     if policy.max_hca_per_gpu != "inf":
