@@ -115,7 +115,7 @@ def test_a_gpu_that_fails_alone_is_disabled_and_the_error_is_shown(box):
     script = r"[ $CUDA_VISIBLE_DEVICES = 0 ] || { seq 100000; printf 'no \033[2Jencoder \351\n'; exit 3; } >&2"
     done = calibrate(box, "--gpus", "0,1", *ONE_COPY, script=script, status=1)
     assert rules_of(done.stdout) == ["ids: 0, max_sessions: 1, priority: 1", "ids: 1, enabled: false"]
-    assert "GPU 1: no limit, because even alone copy 1 exited 3" in done.stderr
+    assert "GPU 1: it cannot run the command: even alone copy 1 exited 3" in done.stderr
     assert done.stderr.endswith("  | 100000\n  | no \\x1b[2Jencoder \\xe9\n")
 
 

@@ -181,7 +181,8 @@ def test_what_a_lease_uses_is_its_own(hardware, leases, overuse):
         holder.stdout.readline()
         hardware.nvidia(1, gpu0={"used": 5 * G, "processes": [(holder.pid, 5 * G)]})
         assert (gpus("foreign_memory"), gpus("overuse")) == ([0], [overuse])
-        assert reported("doctor", "--hardware-only")["findings"] == []
+        findings = reported("doctor", "--hardware-only")["findings"]
+        assert [finding["code"] for finding in findings] == ["gpu-overuse"] * len(overuse)
 
 
 def test_a_job_of_another_state_directory_is_no_outsider(hardware, tmp_path):

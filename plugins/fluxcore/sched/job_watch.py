@@ -2,7 +2,7 @@
 
 A job that stays over its booking is ended here, with an exception of type `over-memory`. An idle job is only named to
 the engine, which preempts it if another job waits for its GPUs. Nothing is stored, so after a reload of the scheduler
-every job's idle time starts again from 0.
+every job's idle time and peak start again from 0.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _MAX_REPORTS_MISSED = 3
 class _WatchedJob:
     use: dict[int, NodeUse] = field(default_factory=dict)  # by rank
     told: FindingsTold = field(default_factory=FindingsTold)
-    is_ended: bool = False  # for being over its booking
+    is_being_ended: bool = False  # for being over its booking
 
 
 class JobWatch:
@@ -53,7 +53,7 @@ class JobWatch:
         idle = {}
         for job_id, watched in self._jobs.items():
             job = self._engine.running.get(job_id)
-            if job and not watched.is_ended and is_idle_too_long(job, watched.use, enforce):
+            if job and not watched.is_being_ended and is_idle_too_long(job, watched.use, enforce):
                 idle[job_id] = idle_seconds(job, watched.use) or 0
         return idle
 
@@ -74,11 +74,11 @@ class JobWatch:
                 if grant.rank in conditions:
                     before = watched.use.get(grant.rank)
                     watched.use[grant.rank] = after_reading(before, job.id, grant, conditions[grant.rank], now)
-            if not watched.is_ended and job.preempted_for is None:
+            if not watched.is_being_ended and job.preempted_for is None:
                 self._act(job, watched)
 
     def forget_stale_readings(self) -> None:
-        """Stop the clocks of the jobs on each node whose reports have stopped. Their peaks are kept."""
+        """Reset the idle and overuse times of the jobs on each node whose reports have stopped. Peaks are kept."""
         now = time.monotonic()
         stale = {rank for rank, valid_until in self._valid_until.items() if now > valid_until}
         if not stale:
@@ -101,7 +101,7 @@ class JobWatch:
     def _act(self, job: Job, watched: _WatchedJob) -> None:
         enforce = self._engine.policy.enforce
         if cause := why_over_memory(job, watched.use, enforce):
-            watched.is_ended = True
+            watched.is_being_ended = True
             message = f"job {job.id} is ended: {cause}"
             tell_job(self._handle, job.id, message, then=lambda: end_job(self._handle, job.id, "over-memory", cause))
             return

@@ -78,7 +78,7 @@ def calibrate_command(
     `rverify init`. If -o replaces a file, a copy of the old one is kept.
 
     Each copy finds its number, from 1, in RVERIFY_COPY. Progress goes to standard error. The exit status is 1 if a GPU
-    that was to be measured got no limit.
+    that was to be measured could not be, or cannot run the command.
 
     \b
     Examples:
@@ -105,7 +105,7 @@ def calibrate_command(
     text = policy_text(results, settings, command) if priorities_of(results) else None
     try:
         if text is None:
-            tell("no GPU got a limit, so no policy is written" if results else "this machine has no GPUs to measure")
+            tell("no limit was found, so no policy is written" if results else "this machine has no GPUs to measure")
         elif file is not None:
             _write_policy(text, file, is_printed_anyway=as_json)
         elif not as_json:

@@ -89,7 +89,7 @@ def _gpu_json(result: GpuResult, priority: int | None) -> dict[str, object]:
         "uuid": result.gpu.uuid,
         "max_sessions": measured.limit if measured else None,
         "priority": priority,
-        "seconds_alone": measured.seconds_alone[0] if measured and has_limit else None,
+        "seconds_alone": measured.times_alone[0] if measured and has_limit else None,
         "bound": measured.bound if measured else None,
         "may_be_higher": measured is not None and measured.bound not in records.GPU_FAILURES,
         "summary": describe_result(result),

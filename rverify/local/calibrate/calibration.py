@@ -76,7 +76,7 @@ class Calibration:
                 remaining.append(gpu)
         while remaining:
             status = self._candidates.current_status()
-            gpu = _first_idle(remaining, status)
+            gpu = _first_free(remaining, status)
             remaining.remove(gpu)
             skipped = self._why_no_longer(gpu, status) if status else None
             self._add(skipped or self._measure(gpu))
@@ -128,7 +128,7 @@ class Calibration:
         return Measured(gpu, last_report.limit, last_report.bound, trials)
 
     def _after_refusal(self, gpu: Gpu, refused: Refused) -> Skipped:
-        """Go on without this GPU. Raise CalibrationError if the others would fare no better, and nothing is lost."""
+        """Go on without this GPU. Raise CalibrationError if the cause is not this GPU, and none is measured yet."""
         has_measurements = any(isinstance(result, Measured) for result in self._results)
         if not refused.is_denied and not has_measurements:
             raise CalibrationError(refused.message, refused.status)
@@ -151,7 +151,7 @@ class Calibration:
                 self._progress.show_note(gpu, f"other programs hold {held} of its memory, which may lower its limit")
 
 
-def _first_idle(gpus: Sequence[Gpu], status: Status | None) -> Gpu:
+def _first_free(gpus: Sequence[Gpu], status: Status | None) -> Gpu:
     """Return the first GPU that nothing uses, or else the first. A busy one may be free by the time it is needed."""
     busy = {shown.id for shown in status.gpus if shown.jobs or shown.foreign_memory} if status else set()
     return next((gpu for gpu in gpus if gpu.id not in busy), gpus[0])

@@ -22,15 +22,15 @@ def priorities_of(results: Iterable[GpuResult]) -> dict[int, int]:
     """Return, by id, the priority of each GPU that has a limit. The slowest get 1, which is above the default.
 
     GPUs go by the best time of a single copy. The fastest one shares its priority with each GPU whose best time is
-    within the noise of its own median. The rest are then ranked in the same way.
+    within the noise of the fastest one's median. The rest are then ranked in the same way.
     """
     with_limits = [result for result in results if isinstance(result, Measured) and result.limit]
-    remaining = sorted(with_limits, key=lambda result: result.seconds_alone[0])
+    remaining = sorted(with_limits, key=lambda result: result.times_alone[0])
     tiers = []
     while remaining:
-        usual = median(remaining[0].seconds_alone)
+        usual = median(remaining[0].times_alone)
         slowest_equal = usual + max(usual * _NOISE_PART, _NOISE_SECONDS)
-        tier = [result for result in remaining if result.seconds_alone[0] <= slowest_equal]
+        tier = [result for result in remaining if result.times_alone[0] <= slowest_equal]
         tiers.append(tier)
         remaining = remaining[len(tier) :]
     return {result.gpu.id: len(tiers) - position for position, tier in enumerate(tiers) for result in tier}
@@ -58,8 +58,8 @@ def describe_result(result: GpuResult) -> str:
     if isinstance(result, Skipped):
         return f"not measured, because {result.reason}"
     if result.limit is None:
-        return f"no limit, because even alone {result.trials[-1].detail}"
-    text = f"limit {result.limit}; {result.seconds_alone[0]:.2f}s alone; {_describe_bound(result)}"
+        return f"it cannot run the command: even alone {result.trials[-1].detail}"
+    text = f"limit {result.limit}; {result.times_alone[0]:.2f}s alone; {_describe_bound(result)}"
     return text if result.bound in records.GPU_FAILURES else f"{text}, so the true limit may be higher"
 
 

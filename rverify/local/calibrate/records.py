@@ -97,7 +97,7 @@ class Measured(NamedTuple):
     trials: Sequence[Trial]
 
     @property
-    def seconds_alone(self) -> list[float]:
+    def times_alone(self) -> list[float]:
         """Return the times of the single copies that succeeded, the shortest first."""
         return sorted(trial.seconds for trial in self.trials if trial.copies == 1 and trial.result == SUCCEEDED)
 

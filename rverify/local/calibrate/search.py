@@ -30,7 +30,7 @@ def find_limit(runner: TrialRunner, settings: Settings, on_trial: Callable[[Tria
     """Run trials until the GPU's limit is known, and return it. `on_trial` is given each result."""
     successes = Counter[int]()  # by the number of copies
     without_overlap = Counter[int]()
-    seconds_alone: float | None = None  # the longest so far
+    slowest_alone: float | None = None  # in seconds
     smallest_failure: Trial | None = None
     while True:
         ceiling, bound = _ceiling(runner, settings, smallest_failure)
@@ -49,7 +49,7 @@ def find_limit(runner: TrialRunner, settings: Settings, on_trial: Callable[[Tria
             return Finished(best, bound)
 
         if settings.within is None:
-            trial = runner.run(copies, _seconds_until_hung(copies, seconds_alone), records.HUNG)
+            trial = runner.run(copies, _seconds_until_hung(copies, slowest_alone), records.HUNG)
         else:
             trial = runner.run(copies, settings.within, records.TOO_SLOW)
         on_trial(trial)
@@ -62,7 +62,7 @@ def find_limit(runner: TrialRunner, settings: Settings, on_trial: Callable[[Tria
         else:
             smallest_failure = trial
         if copies == 1:
-            seconds_alone = max(seconds_alone or 0, trial.seconds)
+            slowest_alone = max(slowest_alone or 0, trial.seconds)
 
 
 def _ceiling(runner: TrialRunner, settings: Settings, smallest_failure: Trial | None) -> tuple[int, str]:
@@ -79,8 +79,8 @@ def _ceiling(runner: TrialRunner, settings: Settings, smallest_failure: Trial | 
     return ceiling, bound
 
 
-def _seconds_until_hung(copies: int, seconds_alone: float | None) -> float:
+def _seconds_until_hung(copies: int, slowest_alone: float | None) -> float:
     """Return how long copies may run. There is no limit until it is known how long one takes alone."""
-    if seconds_alone is None:
+    if slowest_alone is None:
         return inf
-    return _HANG_FACTOR * copies * seconds_alone + _HANG_SECONDS
+    return _HANG_FACTOR * copies * slowest_alone + _HANG_SECONDS

@@ -1,9 +1,9 @@
 """Watch the GPU use of one process's running jobs: tell each what it does wrong, and find those that must end.
 
-One reading of the drivers serves all jobs of a state directory, through use.json. The process that took the last
-reading takes the next one, and all others only read the file. Another steps in once its own job's record is late, so
-the watch goes on if that process ends or is stopped. The drivers answer in the background, so that one that hangs
-delays neither a signal nor a job's end.
+One reading of the drivers serves all jobs of a state directory, through use.json. One process, which that file
+names as `reader`, takes the regular readings, and all others only read the file. Another steps in once its own job's
+record is late, so the watch goes on if the reader ends or is stopped. The drivers are queried through `ledger.health`,
+in the background, so that one that hangs delays neither a signal nor a job's end.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from rverify.base.errors import RverifyError
 from rverify.local.client.poller import QueuePoller
-from rverify.local.ledger.enforcement import add_own_reading
+from rverify.local.ledger.enforcement import enforce_on_own_jobs
 from rverify.local.ledger.ledger import Ledger
 from rverify.local.ledger.own_jobs import ForcedEnd, OwnJob, OwnJobs
 from rverify.local.store.use_file import LastReading, StoredUse
@@ -24,7 +24,7 @@ from rverify.placement.model.job_use import NodeUse
 from rverify.placement.model.node import GpuCondition
 from rverify.placement.report.use_findings import STRAY_USE, FindingsTold, use_findings, why_over_memory
 
-# The seconds between readings grow with a job's age, so that a short job is measured too.
+# The seconds between readings are a quarter of the youngest job's age, so that a short job is measured too.
 _MIN_PERIOD = 1
 _MAX_PERIOD = 5
 _READINGS_IN_A_JOBS_AGE = 4
@@ -69,7 +69,7 @@ class JobWatcher:
                 health.start_query()
         if has_reading:
             with contextlib.suppress(RverifyError, OSError):  # the next reading tries again
-                add_own_reading(self._ledger, self._own_jobs, wait_for_lock=must_confirm)
+                enforce_on_own_jobs(self._ledger, self._own_jobs, wait_for_lock=must_confirm)
             stored = self._ledger.monitor.uses.file.read()
 
         self._runs = {_run_key(own): self._runs.get(_run_key(own), _WatchedRun()) for own in running}

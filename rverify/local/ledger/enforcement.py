@@ -1,7 +1,7 @@
 """Run the transaction that adds a reading of the GPU drivers, and decides whether the caller's own jobs must end.
 
-Only a job's own process ends it, and only on a reading that it has just taken itself. So neither a forged use.json nor
-a reading that is out of date ends a job that keeps to its booking or is at work.
+Only a job's own process ends it, and only if a reading that it has just taken itself shows the job over its booking,
+or idle. use.json, which any member of a group can write, says only for how long that has been so.
 """
 
 from __future__ import annotations
@@ -17,8 +17,11 @@ _BRIEF_TIMEOUTS = LockTimeouts(stopped=1, stuck=1, total=2)
 _NO_WAIT = LockTimeouts(total=0)
 
 
-def add_own_reading(ledger: Ledger, own_jobs: OwnJobs, *, wait_for_lock: bool) -> None:
-    """Store the drivers' latest reports, and set `forced_end` on each of this process's jobs that must end."""
+def enforce_on_own_jobs(ledger: Ledger, own_jobs: OwnJobs, *, wait_for_lock: bool) -> None:
+    """Store the drivers' latest reports, and act on them for this process's jobs.
+
+    A job that must end gets a `forced_end`. One that was preempted as idle, and is not, declines the preemption.
+    """
 
     def act(state: State) -> None:
         state.next_reader = str(own_jobs.process)

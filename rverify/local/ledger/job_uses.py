@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_WRITES = 1
 
 
 class JobUses:
-    """The way from use.json into a transaction's `State.uses`, and back. Call `load`, `add_reading` and `save`."""
+    """Load use.json into a transaction's `State.uses`, add a reading, and save it."""
 
     def __init__(self, file: UseFile, health: Health) -> None:
         self.file = file
@@ -37,7 +37,7 @@ class JobUses:
             if use is None:
                 continue
             if not -1 < state.now - use.read_at < _MAX_SECONDS_WITHOUT_A_READING:  # or the clock was stepped
-                use = use.without_streaks()._replace(read_at=0)
+                use = use.without_streaks()._replace(read_at=0)  # so that any reading counts as later
             self._loaded[job_id] = use
         state.uses = dict(self._loaded)
 
@@ -67,7 +67,7 @@ class JobUses:
             self.file.write(locked_folder, reading, state.uses)
 
     def _has_news(self, state: State) -> bool:
-        """Return whether a job has come or gone, or the reading shows more of one than that time has passed."""
+        """Return whether a job has come or gone, or its memory, stray use or idleness has changed."""
         if self._stored.jobs.keys() != state.uses.keys() or self._loaded.keys() != state.uses.keys():
             return True
         return any(_facts_of(use) != _facts_of(self._loaded[job_id]) for job_id, use in state.uses.items())
@@ -92,7 +92,8 @@ class JobUses:
             if not all(gpu_id in conditions and conditions[gpu_id].measured for gpu_id in job.grants[0].gpus):
                 return False
         process = state.dispatches[job.id].process
-        return process is None or process.is_alive or not liveness.is_supervised(job.id, process)
+        is_in_other_pid_namespace = process and not process.is_alive and liveness.is_supervised(job.id, process)
+        return not is_in_other_pid_namespace
 
 
 def _facts_of(use: NodeUse) -> tuple[object, ...]:

@@ -29,9 +29,9 @@ class Tracer(NamedTuple):
 
     def condition(self, gpu: Gpu, reading: GpuUsage, booked: Mapping[str, int]) -> GpuCondition:
         """Return a GPU's condition from a driver's reading. `booked` has the bytes that each job has booked on it."""
-        marked = gpu_processes(reading, lambda pid: self._marked_jobs(pid, booked))
-        on_gpu = [self._trace_by_ancestors(process, booked) for process in marked]
-        of_jobs = [process for process in on_gpu if self._counts_as_a_jobs(process, booked)]
+        with_marks = gpu_processes(reading, lambda pid: self._marked_jobs(pid, booked))
+        on_gpu = [self._trace_by_ancestors(process, booked) for process in with_marks]
+        of_jobs = [process for process in on_gpu if self._belongs_to_a_job(process, booked)]
         if gpu.id in self.enclosed_gpus:
             # The enclosing job was admitted beside all else that is on the card, and its own processes belong there.
             counted = of_jobs
@@ -63,14 +63,18 @@ class Tracer(NamedTuple):
                     return
 
     def _trace_by_ancestors(self, process: GpuProcess, booked: Mapping[str, int]) -> GpuProcess:
-        """Find the job of an unmarked process, such as a lease's, by looking for a supervisor among its ancestors."""
+        """Find the job of a process that has no holder's mark, such as a lease's, by the supervisors above it.
+
+        The nearest supervisor decides. If it is that of a holder, the process is that job's. If it is that of a job
+        whose mark the process has, the process has strayed. With neither, any other supervisor names its job.
+        """
         if any(job in booked for job in process.jobs):
             return process
         ancestors = list(processes.ancestry(process.pid))
         own_supervisors = {self.supervisors.get(job) for job in process.jobs}
         for ancestor in ancestors:
             if ancestor in own_supervisors:
-                break  # it has strayed, even if a holder is another line of its list, or a lease further up
+                break  # this goes first, since the lines of a list have one supervisor
             jobs = tuple(job for job in booked if self.supervisors.get(job) == ancestor)
             if len(jobs) == 1:
                 return process._replace(jobs=jobs)
@@ -82,14 +86,14 @@ class Tracer(NamedTuple):
         job_by_supervisor = {pid: job for job, pid in self.supervisors.items()}
         return process._replace(jobs=tuple(filter(None, map(job_by_supervisor.get, ancestors))))
 
-    def _counts_as_a_jobs(self, process: GpuProcess, holders: Container[str]) -> bool:
+    def _belongs_to_a_job(self, process: GpuProcess, holders: Container[str]) -> bool:
         """Return whether a process belongs to a job that holds the GPU, or to one that has strayed onto it."""
         if any(job in holders for job in process.jobs):
             return True
         return bool(process.jobs) and not self._is_of_this_program(process.pid)
 
     def _is_outsider(self, pid: int) -> bool:
-        """Return whether a process of no job counts as foreign use. Two cases are exempt, or the caller would hang."""
+        """Return whether a process of no job counts as foreign use. If two cases did, the caller could never start."""
         ancestors = processes.ancestry(pid)
         # Slurm or Flux has put the caller's allocation beside that process.
         if self.in_allocation and any(processes.name(ancestor) in MANAGER_PROCESSES for ancestor in ancestors):
