@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
 import watchdog
 from driver_support import Hardware, build_nvml
 from hypothesis import HealthCheck, settings
+from support import SYSTEMD, wait_until
 
 from rverify import FluxInstance, SlurmCluster
 
@@ -93,3 +95,18 @@ def stand_in_nvml(tmp_path_factory):
 def hardware(tmp_path, monkeypatch, stand_in_nvml):
     """Made-up hardware, which is the live machine of every command that the test starts."""
     return Hardware(tmp_path, stand_in_nvml).make_live(monkeypatch)
+
+
+@pytest.fixture
+def cgroup():
+    """An empty cgroup of the test's own, in which systemd keeps track of its units."""
+    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
+    roots = [mount[1] for mount in mounts if mount[2] == "cgroup2" and os.access(mount[1], os.W_OK)]
+    if os.geteuid() != 0 or not SYSTEMD or not roots:
+        pytest.skip("needs root, systemd, and a cgroup2 file system that can be written")
+    folder = Path(roots[0], f"rverify-test-{uuid.uuid4().hex}")
+    folder.mkdir()
+    yield folder
+    wait_until(lambda: "populated 0" in (folder / "cgroup.events").read_text())
+    for path, _, _ in os.walk(folder, topdown=False):
+        os.rmdir(path)

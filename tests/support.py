@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ FIXTURES = ROOT / "fixtures"
 RVERIFY = str(Path(sys.executable).with_name("rverify"))
 
 # Dumps of real machines belong to other projects, so they are not in the repository.
+SYSTEMD = shutil.which("systemd", path="/usr/lib/systemd:/lib/systemd")
 REAL = Path(os.environ.get("RVERIFY_REAL_TOPOLOGIES", ROOT.parent / "shared" / "topologies"))
 EVERY_XML = [*sorted(FIXTURES.glob("*.xml")), *sorted(REAL.glob("*.xml"))]
 

@@ -5,17 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
-import uuid
-from pathlib import Path
 
 import pytest
 from device_cgroup_support import reconfigure
 from flux_support import Flux
-from support import RVERIFY, limits, wait_until, write, xml
+from support import RVERIFY, SYSTEMD, limits, write, xml
 
 from rverify import load_topology
 
-SYSTEMD = shutil.which("systemd", path="/usr/lib/systemd:/lib/systemd")
 MACHINE = "l3-scrambled"  # its tree order is not the order of its GPU ids
 
 # The simulated node's CPUs do not exist here, so only devices are constrained.
@@ -77,23 +74,10 @@ def sdbus_environment():
 
 
 @pytest.fixture
-def cgroup():
-    """An empty cgroup of the test's own, in which systemd keeps its units."""
-    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
-    roots = [mount[1] for mount in mounts if mount[2] == "cgroup2" and os.access(mount[1], os.W_OK)]
-    if os.geteuid() != 0 or not roots or not SYSTEMD or not all(map(shutil.which, ("dbus-daemon", "busctl", "ip"))):
-        pytest.skip("needs root, systemd, dbus-daemon, ip, and a cgroup2 file system that can be written")
-    folder = Path(roots[0], f"rverify-test-{uuid.uuid4().hex}")
-    folder.mkdir()
-    yield folder
-    wait_until(lambda: "populated 0" in (folder / "cgroup.events").read_text())
-    for path, _, _ in os.walk(folder, topdown=False):
-        os.rmdir(path)
-
-
-@pytest.fixture
 def start_confined(cgroup, flux_instance, tmp_path):
     """Start an instance whose jobs run in device cgroups. It ends before `cgroup` is removed."""
+    if not all(map(shutil.which, ("dbus-daemon", "busctl", "ip"))):
+        pytest.skip("needs dbus-daemon, busctl and ip")
     (tmp_path / "units").mkdir()
     for name, text in UNITS.items():
         write(tmp_path / "units" / name, text)

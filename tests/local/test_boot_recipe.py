@@ -1,33 +1,12 @@
 """The manual's unit for the boot, under a private instance of systemd that has no other unit."""
 
-import os
 import re
-import shutil
 import subprocess
-import uuid
-from pathlib import Path
 
 import pytest
-from support import ROOT, RVERIFY, wait_until, write, xml
+from support import ROOT, RVERIFY, SYSTEMD, write, xml
 
 pytestmark = pytest.mark.stress
-
-_SYSTEMD = shutil.which("systemd", path="/usr/lib/systemd:/lib/systemd")
-
-
-@pytest.fixture
-def cgroup():
-    """An empty cgroup of the test's own, in which systemd keeps track of its units."""
-    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
-    roots = [mount[1] for mount in mounts if mount[2] == "cgroup2" and os.access(mount[1], os.W_OK)]
-    if os.geteuid() != 0 or not _SYSTEMD or not roots:
-        pytest.skip("needs root, systemd, and a cgroup2 file system that can be written")
-    folder = Path(roots[0], f"rverify-test-{uuid.uuid4().hex}")
-    folder.mkdir()
-    yield folder
-    wait_until(lambda: "populated 0" in (folder / "cgroup.events").read_text())
-    for path, _, _ in os.walk(folder, topdown=False):
-        os.rmdir(path)
 
 
 def test_the_unit_keeps_its_jobs_running_and_a_shutdown_interrupts_them(tmp_path, cgroup):
@@ -47,7 +26,7 @@ def test_the_unit_keeps_its_jobs_running_and_a_shutdown_interrupts_them(tmp_path
             mount -t cgroup2 none /sys/fs/cgroup
             export XDG_RUNTIME_DIR=/run SYSTEMD_UNIT_PATH=$PWD/units RVERIFY_STATE_DIR=$PWD/state
             export SYSTEMD_GENERATOR_PATH=/run/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/none
-            {_SYSTEMD} --user --log-target=console &
+            {SYSTEMD} --user --log-target=console &
             until systemctl --user is-active --quiet default.target 2> /dev/null; do sleep 0.1; done
             {script}
         """
