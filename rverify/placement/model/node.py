@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from rverify.placement.model.identity import Card
 from rverify.rspec.idset import IdSet
@@ -56,8 +56,9 @@ class Node(NamedTuple):
 class Measured(NamedTuple):
     """A GPU driver's reading: the bytes in use, and the percentage of time that the GPU was busy."""
 
-    memory: int | None = None
-    utilization: int | None = None
+    # These are read at run time, which Python 3.9 cannot do with `X | None`.
+    memory: Optional[int] = None  # noqa: UP045
+    utilization: Optional[int] = None  # noqa: UP045
 
 
 class Overuse(NamedTuple):
