@@ -93,8 +93,10 @@ def draw(runs: Mapping[str, Run], title: str, image_format: str) -> bytes:
         queue_axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]))
         queue_axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.9g}"))
 
-        labels = [_legend_label(name, run) for name, run in runs.items()]
-        figure.legend(lines, labels, loc="outside lower left", frameon=False)
+        # The labels are set afterwards, since matplotlib before 3.10 drops one that starts with an underscore.
+        legend = figure.legend(lines, ["run"] * len(lines), loc="outside lower left", frameon=False)
+        for text, (name, run) in zip(legend.get_texts(), runs.items()):
+            text.set_text(_legend_label(name, run))
         image = io.BytesIO()
         figure.savefig(image, format=image_format)
     return image.getvalue()
