@@ -110,3 +110,22 @@ class Host(Container):
     def shell(self, script, *flags, **options):
         """Run a script as a job, and return its output."""
         return self.rverify("run", *flags, "--", "sh", "-ec", script, **options).stdout
+
+
+as_both = pytest.mark.parametrize(
+    "prefix", [pytest.param((), marks=pytest.mark.stress), AS_A_USER], ids=["root", "user"]
+)
+CONTROL_FILES = ["nvidia-uvm", "nvidia-uvm-tools", "nvidiactl"]
+REPORT_LINE = shlex.join(REPORTER)
+
+
+def gpu_files(report):
+    return [path for path in report["opens"] if path not in (*CONTROL_FILES, "kfd")]
+
+
+def hold(host, *flags):
+    """Start a job that runs until its input is closed."""
+    words = host.words("run", *flags, "--", "sh", "-c", "echo up; exec cat")
+    holder = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert holder.stdout.readline() == b"up\n"
+    return holder
