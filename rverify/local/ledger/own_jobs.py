@@ -154,7 +154,7 @@ class OwnJobs:
 
     def dispatch(self, *, accepted: bool = False, aside: str | None = None) -> Dispatch:
         """Return the dispatch that hands a job to this process."""
-        return Dispatch(self.process, accepted, aside, parent=self.submission.parent, watches=True)
+        return Dispatch(self.process, accepted, aside, parent=self.submission.parent)
 
     def follow_clock(self, boot_time: float | None = None) -> float:
         """Move the jobs' times if the clock has been stepped, and return the present time to compare them with.

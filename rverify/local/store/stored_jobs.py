@@ -54,12 +54,11 @@ class Dispatch(NamedTuple):
     aside: str | None = None  # STOPPED, NARROWED, DECLINED or DEPENDENCY, while the job is set aside
     after: tuple[str, ...] = ()  # the jobs that it still waits for
     parent: str | None = None  # the job without GPUs from within which it was submitted
-    watches: bool = False  # the process watches the job's GPU use, which that of an earlier release does not
 
     @property
     def can_give_way(self) -> bool:
         """Return whether the process would end its job now, if that were preempted for being idle."""
-        return self.watches and self.process is not None and self.process.is_alive and not self.process.is_stopped
+        return self.process is not None and self.process.is_alive and not self.process.is_stopped
 
     def with_dependencies(self, after: tuple[str, ...]) -> Dispatch:
         """Return the dispatch of a job that waits for these jobs. It is set aside unless there are none."""
@@ -87,8 +86,6 @@ def write_job(job: Job, dispatch: Dispatch | None = None) -> _Json:
             stored["turn"]["after"] = list(dispatch.after)
         if dispatch.parent:
             stored["turn"]["parent"] = dispatch.parent
-        if dispatch.watches:
-            stored["turn"]["watches"] = True
     return stored
 
 
@@ -116,7 +113,6 @@ def read_dispatch(stored: _Json) -> Dispatch:
         aside=checked(turn["aside"], str, NoneType),
         after=tuple(checked(job_id, str) for job_id in turn.get("after", ())),
         parent=checked(turn.get("parent"), str, NoneType),
-        watches=bool(turn.get("watches")),
     )
 
 
