@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rverify.base.text import named_ids, shortened
-from rverify.binding.devices import ACCESSIBLE_VARIABLE as ACCESSIBLE_VARIABLE
-from rverify.binding.devices import reachable_gpus
+from rverify.binding.devices import ACCESSIBLE_VARIABLE, reachable_gpus
 from rverify.binding.masks import read_masks
 from rverify.rspec.idset import IdSet
 from rverify.rspec.scheduling import GpuShare

@@ -51,7 +51,7 @@ class Lease:
         self.id = id  # of its job
         self.gpus = gpus  # their ids, as `status` shows them
         self.env = env  # the whole environment for a child process that is to use the GPUs
-        self.ending: str | None = None  # the state in which the job ends, such as `cancelled`, once the block should
+        self.ending: str | None = None  # set once the block should end, to the job's final state, such as `cancelled`
         self._topology = topology
         self._accessible = accessible  # the GPUs that a device cgroup lets this process open
 

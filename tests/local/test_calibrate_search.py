@@ -12,7 +12,7 @@ from support import node, write
 from rverify import load_policy
 from rverify.local.calibrate.host_memory import available_memory
 from rverify.local.calibrate.policy import policy_text, priorities_of
-from rverify.local.calibrate.records import Measured, Settings, Skipped, Trial
+from rverify.local.calibrate.records import Settings, Skipped, Trial, Tried
 from rverify.local.calibrate.search import find_limit
 
 GPUS = node("two-socket").gpus
@@ -82,7 +82,7 @@ def test_only_the_first_copy_may_take_for_ever():
 
 
 def measured(gpu, *seconds):
-    return Measured(gpu, 2, "max-copies", [Trial(1, "succeeded", each) for each in seconds])
+    return Tried(gpu, 2, "max-copies", [Trial(1, "succeeded", each) for each in seconds])
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,11 @@ def gpu_processes(usage: GpuUsage, jobs_of: Callable[[int], Iterable[str]]) -> t
     return tuple(GpuProcess(pid, memory, processes.name(pid), tuple(jobs_of(pid))) for pid, memory in usage.processes)
 
 
+def total_memory(on_gpu: Iterable[GpuProcess]) -> int:
+    """Return the bytes that these processes hold. One whose memory is not known counts with none."""
+    return sum(process.memory or 0 for process in on_gpu)
+
+
 def attribute_memory(used: Optional[int], on_gpu: Sequence[GpuProcess], booked: Mapping[str, int]) -> MemoryAttribution:
     """Divide the `used` bytes of a GPU between its jobs and foreign processes.
 
@@ -55,7 +60,7 @@ def attribute_memory(used: Optional[int], on_gpu: Sequence[GpuProcess], booked: 
             foreign.append(process)
     traced = {job: memory for job, memory in by_job.items() if memory > 0}
 
-    foreign_memory = sum(process.memory or 0 for process in foreign)
+    foreign_memory = total_memory(foreign)
     untraced = max((used or 0) - foreign_memory - sum(traced.values()), 0)
     untraced_bookings = [memory for job, memory in booked.items() if job not in traced]
     if 0 not in untraced_bookings:  # a job that gave no size could hold all of it

@@ -13,8 +13,9 @@ from typing import Any
 import flux
 from flux.job import JobID
 
+from rverify.binding.devices import ACCESSIBLE_VARIABLE
 from rverify.binding.runtimes import MASK_VARIABLES
-from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE, explain_withheld_gpus, usable_resources
+from rverify.plugins.enclosing import explain_withheld_gpus, usable_resources
 from rverify.plugins.fluxcore.broker.nesting import Nesting, even_slice
 from rverify.plugins.fluxcore.broker.withheld import Withheld, find_withheld, without_gpus
 from rverify.plugins.fluxcore.broker_info import GIVEN_TOPOLOGY_VARIABLE, BrokerInfo

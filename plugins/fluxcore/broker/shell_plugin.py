@@ -22,9 +22,9 @@ from typing import Any
 from rverify.base.atomic import write_atomic
 from rverify.base.lua import to_lua
 from rverify.binding import fabrics, runtimes
+from rverify.binding.devices import ACCESSIBLE_VARIABLE
 from rverify.binding.mps_masks import can_be_renumbered
 from rverify.binding.nics import NicChooser, candidate_nics
-from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE
 from rverify.plugins.fluxcore import gpu_properties
 from rverify.plugins.fluxcore.broker_info import TASK_GPUS_VARIABLE, WITHHELD_GPUS_VARIABLE, BrokerInfo
 from rverify.plugins.fluxcore.config import PYTHON_VARIABLE

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rverify.plugins.enclosing import ACCESSIBLE_VARIABLE
+from rverify.binding.devices import ACCESSIBLE_VARIABLE
 from rverify.plugins.fluxcore.broker_info import TASK_GPUS_VARIABLE, WITHHELD_GPUS_VARIABLE, read_broker_info
 from rverify.plugins.fluxcore.client.service import Bridge
 from rverify.plugins.fluxcore.driver_cache import driver_cache_path, read_driver_cache

@@ -20,12 +20,13 @@ from rverify.cli.commands.installing import change_files
 from rverify.cli.options.common import PATH, Parsed, json_option, output_option, write_output
 from rverify.cli.options.policy import ID_LIST, PolicyFlags
 from rverify.cli.options.state_dir import state_dir_option
-from rverify.cli.render.calibration import ProgressPrinter, calibration_json, tell, warn
+from rverify.cli.render.calibration import ProgressPrinter, calibration_json, tell
+from rverify.cli.render.stderr import write_warning
 from rverify.cli.render.terminal import echo_json
 from rverify.local.calibrate.calibration import Calibration
 from rverify.local.calibrate.gpu_job import delaying_signals
 from rverify.local.calibrate.policy import policy_text, priorities_of
-from rverify.local.calibrate.records import GpuResult, Measured, Settings
+from rverify.local.calibrate.records import GpuResult, Settings, Tried
 from rverify.local.store.directory import StateDirectory
 from rverify.local.supervise.spawn import find_command
 from rverify.rspec.idset import IdSet
@@ -94,7 +95,7 @@ def calibrate_command(
     _exit_cleanly_on_signals()
     flags = PolicyFlags(None, gpus, None, None, None, None)
     options = RunOptions(flags, topology, state_dir, exclusive=True, job_type=job_type)
-    client = open_client(options, dict(os.environ), warn)
+    client = open_client(options, dict(os.environ), write_warning)
     if file is not None:
         _require_not_standing(file, StateDirectory(client.ledger.directory.origin, create=True))
 
@@ -120,7 +121,7 @@ def calibrate_command(
 def _has_errors(results: Sequence[GpuResult], named: IdSet | None) -> bool:
     """Return whether a GPU that was to be measured has no limit. One that is out of service counts only if named."""
     for result in results:
-        if isinstance(result, Measured):
+        if isinstance(result, Tried):
             if result.limit is None:
                 return True
         elif result.is_error or result.gpu.id in (named or ()):

@@ -19,7 +19,7 @@ from rverify.cli.options.policy import policy_options
 from rverify.cli.options.rerun import RerunnableCommand, rerun_options
 from rverify.cli.options.state_dir import state_dir_option
 from rverify.cli.options.uri import uri_option
-from rverify.cli.render.stderr import write_stderr
+from rverify.cli.render.stderr import write_stderr, write_warning
 from rverify.local.client.confinement import require_can_be_confined
 from rverify.local.run import command_line_of, run_one
 from rverify.local.store.directory import StateDirectory
@@ -141,10 +141,12 @@ def run_command(
     if uri:
         from rverify.cli.commands.run_on_flux import run_on_flux  # a run on one box has no use for this
 
-        ended = run_on_flux(uri, options, command, each, name, detach=detach, warn=_warn, on_wait=_tell_terminal)
+        ended = run_on_flux(
+            uri, options, command, each, name, detach=detach, warn=write_warning, on_wait=_tell_terminal
+        )
     elif each is None:
         find_command(command[0])  # a misspelt name fails now, and not after the wait
-        client = open_client(options, dict(os.environ), _warn)
+        client = open_client(options, dict(os.environ), write_warning)
         ended = run_one(client, command_line_of(command, name), detach=detach, on_wait=_tell_terminal)
     else:
         ended = _run_each(options, each, name, detach)
@@ -171,7 +173,7 @@ def _run_each(options: RunOptions, path: str, name: str | None, detach: bool) ->
     if commands.is_empty:
         report.show_summary(ListProgress(total=0), list_id=None)
         return Exit(0)
-    client = open_client(options, dict(os.environ), _warn)
+    client = open_client(options, dict(os.environ), write_warning)
     require_can_be_confined(client)
     return run_list(client, commands, detach=detach, on_progress=report.show_progress, on_finish=report.show_summary)
 
@@ -197,10 +199,6 @@ def _die_of_sigint() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.kill(os.getpid(), signal.SIGINT)
-
-
-def _warn(message: str) -> None:
-    write_stderr(f"rverify: warning: {printable(message)}\n")
 
 
 def _tell_terminal(message: str) -> None:

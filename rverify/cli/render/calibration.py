@@ -10,7 +10,7 @@ from rverify.base.units import format_duration
 from rverify.cli.render.stderr import write_stderr
 from rverify.local.calibrate import records
 from rverify.local.calibrate.policy import describe_result, priorities_of
-from rverify.local.calibrate.records import GpuResult, Measured, Running, Settings, Trial
+from rverify.local.calibrate.records import GpuResult, Running, Settings, Trial, Tried
 from rverify.topology.model import Gpu
 
 _ERROR_LINES_SHOWN = 10
@@ -20,11 +20,6 @@ _MAX_ERROR_LINE_LENGTH = 300
 def tell(message: str) -> None:
     """Write one line of progress."""
     write_stderr(f"rverify: {printable(message)}\n")
-
-
-def warn(message: str) -> None:
-    """Write a warning."""
-    tell(f"warning: {message}")
 
 
 class ProgressPrinter:
@@ -55,7 +50,7 @@ class ProgressPrinter:
     def show_result(self, result: GpuResult) -> None:
         """Show a GPU's limit, or why it has none, and the last errors of the copy that set it."""
         self.show_note(result.gpu, describe_result(result))
-        trial = result.bounding_trial if isinstance(result, Measured) else None
+        trial = result.bounding_trial if isinstance(result, Tried) else None
         lines = [line for line in trial.error_output.splitlines() if line.strip()] if trial else []
         for line in lines[-_ERROR_LINES_SHOWN:]:
             write_stderr(f"  | {printable(shortened(line.expandtabs(), _MAX_ERROR_LINE_LENGTH))}\n")
@@ -81,7 +76,7 @@ def calibration_json(
 
 
 def _gpu_json(result: GpuResult, priority: int | None) -> dict[str, object]:
-    measured = result if isinstance(result, Measured) else None
+    measured = result if isinstance(result, Tried) else None
     has_limit = measured is not None and measured.limit is not None
     return {
         "id": result.gpu.id,

@@ -9,7 +9,6 @@ from rverify.base.text import named_ids
 from rverify.base.units import format_duration
 from rverify.cli.render.live_use import use_warnings
 from rverify.placement.report.records import Amounts, FinishedJob, GpuStatus, JobStatus, Status
-from rverify.placement.report.use_findings import IDLE
 from rverify.rspec.hostlist import Hostlist
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers.states import FAULT_CODES
@@ -46,9 +45,8 @@ def gpu_findings(gpu: GpuStatus) -> Iterator[Notice]:
 def idle_findings(status: Status) -> Iterator[Notice]:
     """Yield a warning for each job that leaves its GPUs idle. A job's other findings are among those of the GPUs."""
     for job in status.jobs:
-        for finding in job.findings:
-            if finding.code == IDLE:
-                yield Notice("warning", finding.code, finding.message)
+        if warning := job.idle_warning:
+            yield Notice("warning", warning.code, warning.message)
 
 
 def time_used(job: JobStatus, now: float) -> str:

@@ -32,7 +32,6 @@ from rverify.placement.report.records import (
     JobStatus,
     Why,
 )
-from rverify.placement.report.use_findings import IDLE
 from rverify.rspec.idset import IdSet
 
 # A job with one of these reasons has no place in the queue, and no operator's command would let it start.
@@ -257,8 +256,7 @@ def _preemption_lines(job: JobStatus) -> Iterator[str]:
 def _use_lines(job: JobStatus) -> Iterator[str]:
     if job.peak_gpu_memory:
         yield f"Its peak of GPU memory so far is {format_size(job.peak_gpu_memory)}."
-    has_idle_warning = any(finding.code == IDLE for finding in job.findings)
-    if (job.idle_seconds or 0) >= 1 and not has_idle_warning:
+    if (job.idle_seconds or 0) >= 1 and not job.idle_warning:
         yield f"Its GPUs have been idle for {format_duration(job.idle_seconds or 0)}."
     for finding in job.findings:
         yield finding_line("warning", finding.code, finding.message)

@@ -12,13 +12,13 @@ from rverify.local.calibrate.gpu_job import GpuJob
 from rverify.local.calibrate.records import (
     Finished,
     GpuResult,
-    Measured,
     Queued,
     Refused,
     Running,
     Settings,
     Skipped,
     Trial,
+    Tried,
 )
 from rverify.local.client.queue_client import QueueClient
 from rverify.placement.report.records import Status
@@ -125,11 +125,11 @@ class Calibration:
             name = f"job {job_id}" if job_id else "the job"
             message = f"{name} was ended before GPU {gpu.id} had been measured, so no policy is written"
             raise CalibrationError(message, job.exit_status or 1)
-        return Measured(gpu, last_report.limit, last_report.bound, trials)
+        return Tried(gpu, last_report.limit, last_report.bound, trials)
 
     def _after_refusal(self, gpu: Gpu, refused: Refused) -> Skipped:
         """Go on without this GPU. Raise CalibrationError if the cause is not this GPU, and none is measured yet."""
-        has_measurements = any(isinstance(result, Measured) for result in self._results)
+        has_measurements = any(isinstance(result, Tried) for result in self._results)
         if not refused.is_denied and not has_measurements:
             raise CalibrationError(refused.message, refused.status)
         return Skipped(gpu, refused.message.rstrip("."), is_error=True)

@@ -19,7 +19,7 @@ from rverify.local.calibrate.worker import worker_argv
 from rverify.local.client.queue_client import QueueClient
 from rverify.local.ledger.submission import CommandLine, NotPlacedError, Submission
 from rverify.local.runner import Runner
-from rverify.local.supervise.background import close_stdin
+from rverify.local.supervise.background import close_stdin, close_stdout
 from rverify.local.supervise.spawn import FORWARDED_SIGNALS, Exit, block_signals, exit_of
 from rverify.local.system.files import move_to_high_descriptor
 from rverify.local.system.marks import job_processes
@@ -153,9 +153,7 @@ def _leave_parents_session(parent: int) -> None:
     if os.getppid() != parent:
         os._exit(EXIT_CANCELLED)
     close_stdin()
-    null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 1)
-    os.close(null)
+    close_stdout()
 
 
 def _send_if_heard(pipe: int, report: Report) -> None:

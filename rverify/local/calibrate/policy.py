@@ -10,7 +10,7 @@ from statistics import median
 
 from rverify.base.text import printable, shortened
 from rverify.local.calibrate import records
-from rverify.local.calibrate.records import GpuResult, Measured, Settings, Skipped
+from rverify.local.calibrate.records import GpuResult, Settings, Skipped, Tried
 
 # Times that differ by no more than this part, or this many seconds, are taken as equal.
 _NOISE_PART = 0.05
@@ -24,7 +24,7 @@ def priorities_of(results: Iterable[GpuResult]) -> dict[int, int]:
     GPUs go by the best time of a single copy. The fastest one shares its priority with each GPU whose best time is
     within the noise of the fastest one's median. The rest are then ranked in the same way.
     """
-    with_limits = [result for result in results if isinstance(result, Measured) and result.limit]
+    with_limits = [result for result in results if isinstance(result, Tried) and result.limit]
     remaining = sorted(with_limits, key=lambda result: result.times_alone[0])
     tiers = []
     while remaining:
@@ -63,7 +63,7 @@ def describe_result(result: GpuResult) -> str:
     return text if result.bound in records.GPU_FAILURES else f"{text}, so the true limit may be higher"
 
 
-def _describe_bound(result: Measured) -> str:
+def _describe_bound(result: Tried) -> str:
     if result.bound == records.MAX_COPIES:
         return "--max-copies allows no more"
     if result.bound == records.HOST_MEMORY:

@@ -88,7 +88,7 @@ def parse_report(line: bytes) -> Report:
     return from_json(_REPORT_TYPES[kind], fields)
 
 
-class Measured(NamedTuple):
+class Tried(NamedTuple):
     """A GPU on which the command was tried."""
 
     gpu: Gpu
@@ -116,4 +116,4 @@ class Skipped(NamedTuple):
     is_error: bool = False  # it makes `calibrate` exit 1 even if --gpus did not name the GPU
 
 
-GpuResult = Union[Measured, Skipped]
+GpuResult = Union[Tried, Skipped]

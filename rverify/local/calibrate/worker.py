@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import select
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from rverify.base.records import from_json, to_json
 from rverify.local.calibrate.records import Refused, Settings, send_report
 from rverify.local.calibrate.search import find_limit
 from rverify.local.calibrate.trials import TrialRunner
+from rverify.local.supervise.background import is_output_closed
 from rverify.local.supervise.spawn import FORWARDED_SIGNALS, block_signals
 
 _FIRST_TO_BE_KILLED = "1000"  # the highest oom_score_adj
@@ -56,9 +56,7 @@ def _exit_if_stopped(pipe: int, parent: int) -> None:
     for number in signal.sigpending() & FORWARDED_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             sys.exit(128 + number)
-    poller = select.poll()
-    poller.register(pipe, select.POLLERR)
-    if poller.poll(0) or os.getppid() != parent:
+    if is_output_closed(pipe) or os.getppid() != parent:
         sys.exit(128 + signal.SIGTERM)
 
 

@@ -35,11 +35,6 @@ class QueuePoller:
         self._files_lost_since: float | None = None
 
     @property
-    def job_count(self) -> int:
-        """Return how many jobs the ledger had at the last poll."""
-        return self._job_count
-
-    @property
     def interval(self) -> float:
         """Return the seconds until the next poll. This grows with the queue, since more processes then poll."""
         if self._ledger.health.is_querying:
@@ -96,7 +91,9 @@ class QueuePoller:
 
     def preempted_for(self, own: OwnJob) -> str | None:
         """Return the job that preempts this one, if any. The ledger is ignored until this job is preemptible."""
-        return self._stored.preempted_for(own.id) if own.is_preemptible_at(self._own_jobs.follow_clock()) else None
+        if not own.is_preemptible_at(self._own_jobs.follow_clock()):
+            return None
+        return self._stored.preempted_for(own.id)
 
     def is_preempted_as_idle(self, own: OwnJob) -> bool:
         """Return whether the ledger has preempted a job that gives way only if it really is idle."""

@@ -439,7 +439,7 @@ class State:
         """Tell the engine which jobs `enforce.idle` lets it preempt. Each needs a process that can act on that."""
         enforce = self.engine.policy.enforce
         idle = {}
-        for job_id, use in self.uses.items() if enforce.idle else ():
+        for job_id, use in self.uses.items():
             job = self.engine.running.get(job_id)
             if job and is_idle_too_long(job, {0: use}, enforce) and self.dispatches[job_id].can_give_way:
                 idle[job_id] = use.idle_seconds or 0

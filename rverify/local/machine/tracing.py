@@ -12,7 +12,7 @@ from rverify.placement.model.node import GpuCondition, Measured
 from rverify.rspec.idset import IdSet
 from rverify.topology.drivers import processes
 from rverify.topology.drivers.report import GpuUsage
-from rverify.topology.drivers.usage import GpuProcess, gpu_processes
+from rverify.topology.drivers.usage import GpuProcess, gpu_processes, total_memory
 from rverify.topology.model import Gpu
 
 MANAGER_PROCESSES = ("flux-shell", "slurmstepd")
@@ -35,11 +35,11 @@ class Tracer(NamedTuple):
         if gpu.id in self.enclosed_gpus:
             # The enclosing job was admitted beside all else that is on the card, and its own processes belong there.
             counted = of_jobs
-            memory = _memory_of(of_jobs)
+            memory = total_memory(of_jobs)
         else:
             pids_of_jobs = {process.pid for process in of_jobs}
             counted = [process for process in on_gpu if process.pid in pids_of_jobs or self._is_outsider(process.pid)]
-            excused_memory = _memory_of(on_gpu) - _memory_of(counted)
+            excused_memory = total_memory(on_gpu) - total_memory(counted)
             memory = max((reading.memory or 0) - excused_memory, 0)
         running = {*self.jobs_by_mark.values(), *self.supervisors}
         condition = condition_of(gpu.finding, Measured(memory), counted, booked, running)
@@ -84,7 +84,8 @@ class Tracer(NamedTuple):
             return process
         # No holder of this GPU is above it, but a job that holds others may be.
         job_by_supervisor = {pid: job for job, pid in self.supervisors.items()}
-        return process._replace(jobs=tuple(filter(None, map(job_by_supervisor.get, ancestors))))
+        jobs_above = tuple(job_by_supervisor[pid] for pid in ancestors if pid in job_by_supervisor)
+        return process._replace(jobs=jobs_above)
 
     def _belongs_to_a_job(self, process: GpuProcess, holders: Container[str]) -> bool:
         """Return whether a process belongs to a job that holds the GPU, or to one that has strayed onto it."""
@@ -93,7 +94,10 @@ class Tracer(NamedTuple):
         return bool(process.jobs) and not self._is_of_this_program(process.pid)
 
     def _is_outsider(self, pid: int) -> bool:
-        """Return whether a process of no job counts as foreign use. If two cases did, the caller could never start."""
+        """Return whether a process of no job counts as foreign use.
+
+        The two cases below do not count, since the caller would wait for ever for them to leave the GPU.
+        """
         ancestors = processes.ancestry(pid)
         # Slurm or Flux has put the caller's allocation beside that process.
         if self.in_allocation and any(processes.name(ancestor) in MANAGER_PROCESSES for ancestor in ancestors):
@@ -107,7 +111,3 @@ class Tracer(NamedTuple):
 
 def _runs_this_interpreter(pid: int) -> bool:
     return os.path.realpath(f"/proc/{pid}/exe") == os.path.realpath("/proc/self/exe")
-
-
-def _memory_of(on_gpu: list[GpuProcess]) -> int:
-    return sum(process.memory or 0 for process in on_gpu)

@@ -46,10 +46,15 @@ def close_stdin() -> None:
     _redirect(os.open(os.devnull, os.O_RDONLY), 0)
 
 
-def is_output_closed() -> bool:
-    """Return whether standard output is a pipe whose reader has gone."""
+def close_stdout() -> None:
+    """Replace standard output with /dev/null."""
+    _redirect(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def is_output_closed(descriptor: int = 1) -> bool:
+    """Return whether standard output, or this descriptor, is a pipe whose reader has gone."""
     poller = select.poll()
-    poller.register(1, select.POLLERR)
+    poller.register(descriptor, select.POLLERR)
     return any(events & select.POLLERR for _, events in poller.poll(0))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from rverify.placement.model.job import Job
 from rverify.placement.model.node import GpuCondition, Measured, Overuse, StrayUse, rounded_up
-from rverify.topology.drivers.usage import IDLE_MEMORY, GpuProcess, MemoryAttribution, attribute_memory
+from rverify.topology.drivers.usage import IDLE_MEMORY, GpuProcess, MemoryAttribution, attribute_memory, total_memory
 
 Bookings = Mapping[int, Mapping[str, int]]
 """One node's bookings: for each GPU id, the jobs that hold the GPU, with the bytes that each has booked, or 0."""
@@ -42,7 +42,7 @@ def condition_of(
     # A stray job's memory is taken out first, so that it counts neither as a holder's nor as that of no job.
     strays = _stray_processes(on_gpu, booked, on_node)
     stray_pids = tuple(process.pid for processes in strays.values() for process in processes)
-    stray_use = tuple(StrayUse(job, _memory_of(processes)) for job, processes in strays.items())
+    stray_use = tuple(StrayUse(job, total_memory(processes)) for job, processes in strays.items())
     others = [process for process in on_gpu if process.pid not in stray_pids]
     in_use = max((measured.memory or 0) - sum(stray.used for stray in stray_use), 0)
 
@@ -85,7 +85,7 @@ def _stray_processes(
     return {
         job: processes
         for job, processes in by_job.items()
-        if _memory_of(processes) >= IDLE_MEMORY or any(process.memory is None for process in processes)
+        if total_memory(processes) >= IDLE_MEMORY or any(process.memory is None for process in processes)
     }
 
 
@@ -97,10 +97,6 @@ def _without_mps_servers(by_job: Mapping[str, int], on_gpu: Sequence[GpuProcess]
         if job and process.name == _MPS_SERVER:
             own_memory[job] -= process.memory or 0
     return own_memory
-
-
-def _memory_of(processes: Iterable[GpuProcess]) -> int:
-    return sum(process.memory or 0 for process in processes)
 
 
 def _untraced_memory_by_job(in_use: int, held: MemoryAttribution, booked: Mapping[str, int]) -> dict[str, int]:

@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Optional
 
-from rverify.placement.report.records import STATES_WITH_RESOURCES, Amounts, GpuStatus, JobStatus, NodeStatus, Status
-from rverify.placement.report.use_findings import IDLE
+from rverify.placement.report.records import STATES_WITH_RESOURCES, Amounts, GpuStatus, NodeStatus, Status
 from rverify.rspec.hostlist import Hostlist
 
 MAX_ROWS = 20  # of each table, unless the user asks for all
@@ -98,12 +97,8 @@ def metrics_of(status: Status) -> StatusMetrics:
         waiting_by_reason=Counter(job.reason.code for job in status.jobs if job.reason),
         far_jobs=sum(job.local is False for job in status.jobs),
         longest_wait=max((status.time - job.submitted for job in status.jobs if job.reason), default=0),
-        idle_jobs={job.id: job.idle_seconds or 0 for job in status.jobs if _has_idle_warning(job)},
+        idle_jobs={job.id: job.idle_seconds or 0 for job in status.jobs if job.idle_warning},
     )
-
-
-def _has_idle_warning(job: JobStatus) -> bool:
-    return any(finding.code == IDLE for finding in job.findings)
 
 
 def _gpus_needing_attention(status: Status) -> list[GpuStatus]:

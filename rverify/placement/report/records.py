@@ -13,7 +13,7 @@ from rverify.placement.model.node import Measured, Overuse, StrayUse
 from rverify.placement.model.request import Reason, Request
 from rverify.placement.report.awaited import AwaitedJob
 from rverify.placement.report.job_rows import JobRow, LineCounts
-from rverify.placement.report.use_findings import UseFinding
+from rverify.placement.report.use_findings import IDLE, UseFinding
 
 STATES_WITH_RESOURCES = ("running", "housekeeping")  # of `JobStatus.state`; a job in any other state waits
 
@@ -143,6 +143,11 @@ class JobStatus(NamedTuple):
     idle_seconds: Optional[float] = None  # for how long all its GPUs have been idle; None if that is not known
     peak_gpu_memory: Optional[int] = None  # the most that its processes have held on one of its GPUs
     findings: Sequence[UseFinding] = ()
+
+    @property
+    def idle_warning(self) -> Optional[UseFinding]:
+        """Return the job's warning `gpu-idle`, or None if it has none."""
+        return next((finding for finding in self.findings if finding.code == IDLE), None)
 
 
 class FinishedJob(NamedTuple):
